@@ -1,0 +1,2 @@
+nodes:
+  - {name: "n[1-2]", gpus: 2}

@@ -1,0 +1,3 @@
+from gpumuster.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,90 @@
+"""Flags that stand in for a job file with one role."""
+
+import argparse
+import re
+
+from gpumuster.formats.files import load_gang
+from gpumuster.model import values
+from gpumuster.model.errors import InputError
+from gpumuster.model.gang import Gang, Role
+
+# A role's field, as the flag's placeholder and help. Those with `=` may be repeated.
+_FIELDS = {
+    "ranks": ("N", "how many processes"),
+    "gpu": ("AMOUNT", "for each rank: 0, a share of one GPU, or whole GPUs (default 1)"),
+    "gpu_memory": ("SIZE", "instead of --gpu: the share that holds this much"),
+    "min_gpu_memory": ("SIZE", "only GPUs known to have this much"),
+    "gpu_model": ("NAME", "only this model"),
+    "cpu": ("AMOUNT", "for each rank (default 1)"),
+    "memory": ("SIZE", "for each rank"),
+    "resources": ("NAME=AMOUNT", "a custom resource for each rank"),
+    "labels": ("KEY=VALUE", "only nodes with this label"),
+    "nodes": ("HOSTLIST", "only these nodes"),
+    "ranks_per_node": ("N", "exactly this many ranks on each node used"),
+    "segment": ("N", "blocks of this many nodes, each inside one NVLink domain"),
+    "together": ("LEVEL=N", "each run of N ranks, or `all`, inside one unit of the level"),
+    "prefer": ("LEVEL=N", "like --together, but never the reason for a refusal"),
+    "spread": ("LEVEL=N", "at most N ranks in one unit of the level"),
+    "consecutive": ("N", "each run of N ranks on GPUs that follow one another"),
+    "env": ("NAME=VALUE", "a variable for each rank"),
+    "visible": ("WHICH", "the GPUs that a rank sees: `role` (default) or `own`"),
+}
+_GANG_FIELDS = ("name", "exclusive", "exclude_nodes")
+_DURATION = re.compile(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+)(ms|s|m|h|)")
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags = parser.add_argument_group("instead of a job file, for one role")
+    for field, (placeholder, text) in _FIELDS.items():
+        flags.add_argument(
+            _flag(field), metavar=placeholder, help=text, action="append" if "=" in placeholder else "store"
+        )
+    flags.add_argument("--stack", action="store_true", default=None, help="let ranks share a GPU")
+    flags.add_argument("--exclusive", action="store_true", default=None, help="take only untouched GPUs, whole")
+    flags.add_argument("--exclude-nodes", metavar="HOSTLIST", help="keep off these nodes")
+    flags.add_argument("--name", help="the gang's name")
+
+
+def gang_from(arguments: argparse.Namespace) -> Gang:
+    given = {
+        field: value for field in (*_FIELDS, "stack", *_GANG_FIELDS) if (value := getattr(arguments, field)) is not None
+    }
+    if arguments.job is not None:
+        if given:
+            raise InputError("stands in for a job file, so it cannot go with one", _flag(next(iter(given))))
+        return load_gang(arguments.job)
+    if "ranks" not in given:
+        raise InputError("give a job file, or --ranks for one role, as in `muster run --ranks 4 -- python train.py`")
+    try:
+        fields = {
+            field: values.at(field, _pairs, value) if isinstance(value, list) else value
+            for field, value in given.items()
+        }
+        of_gang = {field: fields.pop(field) for field in _GANG_FIELDS if field in fields}
+        return values.build(Gang, {**of_gang, "roles": {"main": values.build(Role, fields)}})
+    except InputError as error:
+        field, _, key = (error.field or "").partition(".")
+        raise InputError(error.cause, f"{_flag(field)} {key}".strip()) from None
+
+
+def _pairs(written: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for pair in written:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise values.expected("KEY=VALUE", pair)
+        if key in pairs:
+            raise InputError("appears twice", key)
+        pairs[key] = value
+    return pairs
+
+
+def seconds(duration: str) -> float:
+    match = _DURATION.fullmatch(duration.strip())
+    if match is None:
+        raise values.expected("a duration such as 10s, 500ms or 5m", duration)
+    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)

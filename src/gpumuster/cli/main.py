@@ -1,0 +1,115 @@
+"""Parses the command line, and turns every error into a message and an exit status."""
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpumuster.cli import plan, run
+from gpumuster.cli.terminal import Terminal, print_json
+from gpumuster.model import words
+from gpumuster.model.errors import InputError, MusterError, PlacementError
+
+_COMMANDS = {"plan": plan, "run": run}
+_BAD_INPUT = 2
+_UNREACHABLE = 3
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(prog="muster", description="GPU jobs on Ray start in the right place, or say why not.")
+    choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
+    commands = {}
+    for name, module in _COMMANDS.items():
+        command = commands[name] = choices.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument(
+            "--address",
+            metavar="HOST:PORT",
+            help="the Ray cluster (default: RAY_ADDRESS, else the one on this machine)",
+        )
+        command.add_argument(
+            "--topology", metavar="FILE", help="a cluster file that says what Ray does not know about its nodes"
+        )
+        command.add_argument("--json", action="store_true", help="print one JSON document; all else goes to stderr")
+    return parser, commands
+
+
+def _dispatch(own: list[str], command: list[str]) -> int:
+    parser, commands = _parsers()
+    if not own:
+        parser.print_help()
+        return _BAD_INPUT
+    if not own[0].startswith("-") and own[0] not in commands:
+        raise InputError(
+            f"there is no command {own[0]!r}{words.did_you_mean(own[0], commands) or '; see `muster --help`'}"
+        )
+    arguments, unknown = parser.parse_known_args(own)
+    if unknown and not unknown[0].startswith("-") and arguments.subcommand == "run":
+        raise InputError(f"unexpected {unknown[0]!r}; the command to run goes after `--`")
+    if unknown:
+        flags = re.findall(r"--[a-z-]+", commands.get(arguments.subcommand, parser).format_help())
+        raise InputError(f"unknown argument {unknown[0]!r}{words.did_you_mean(unknown[0], flags)}")
+    arguments.command = command
+    status: int = _COMMANDS[arguments.subcommand].main(arguments)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    own, command = list(sys.argv[1:] if argv is None else argv), []
+    if "--" in own:
+        own, command = own[: own.index("--")], own[own.index("--") + 1 :]
+    is_run = own[:1] == ["run"]
+    _log_to_stderr()
+    try:
+        status = _dispatch(own, command)
+        sys.stdout.flush()
+    except MusterError as error:
+        _report(error, as_json="--json" in own)
+        return run.OWN_FAILURE if is_run else _BAD_INPUT if isinstance(error, InputError) else _UNREACHABLE
+    except KeyboardInterrupt as interrupt:
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has left. Python would complain of it again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception:
+        if not is_run:
+            raise
+        logging.getLogger("gpumuster").exception("unexpected error")
+        return run.OWN_FAILURE
+    return status
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("gpumuster")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("muster: %(message)s"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.WARNING)
+
+
+def _report(error: MusterError, *, as_json: bool) -> None:
+    if not as_json:
+        terminal = Terminal(sys.stderr)
+        terminal.print(
+            f"{terminal.paint('muster:', 'red')} " + "\n".join(map(words.printable, str(error).splitlines()))
+        )
+        return
+    details = {"code": "cluster", "text": str(error), "file": None, "field": None}
+    if isinstance(error, InputError):
+        details.update(code="bad_input", file=error.file, field=error.field)
+    if isinstance(error, PlacementError):
+        print_json({**error.plan.to_dict(), "error": {**details, "code": "not_placed"}})
+    else:
+        print_json({"version": 1, "error": details})

@@ -1,0 +1,49 @@
+"""Show where a job would go, or why it does not fit. Nothing is reserved."""
+
+import argparse
+import sys
+
+from gpumuster.cli.render import show_plan
+from gpumuster.cli.terminal import Terminal, print_json
+from gpumuster.formats.files import load_cluster, load_gang
+from gpumuster.model.cluster import Cluster
+from gpumuster.model.errors import InputError
+from gpumuster.model.gang import Gang
+from gpumuster.model.plan import Plan
+from gpumuster.planning.planner import plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB", help="the job file")
+    parser.add_argument("--cluster", metavar="FILE", help="plan against this cluster file instead of the live cluster")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.command:
+        raise InputError("`plan` runs nothing, so it takes no command after `--`")
+    gang = load_gang(arguments.job)
+    if arguments.cluster is None:
+        planned, cluster = _live(gang, arguments)
+    elif arguments.address or arguments.topology:
+        raise InputError(
+            "stands in for the live cluster, so it goes with neither --address nor --topology", "--cluster"
+        )
+    else:
+        cluster = load_cluster(arguments.cluster)
+        planned = plan(gang, cluster)
+    if arguments.json:
+        print_json(planned.to_dict())
+    else:
+        show_plan(Terminal(sys.stdout), gang, cluster, planned)
+    return 0 if planned.verdict == "fits" else 1
+
+
+def _live(gang: Gang, arguments: argparse.Namespace) -> tuple[Plan, Cluster]:
+    # Late: a plan against a file should not wait for Ray's import.
+    from gpumuster.runtime.connect import connect
+    from gpumuster.runtime.observe import Observer
+
+    observer = Observer(arguments.topology)
+    connect(arguments.address, quiet=True)
+    planned, view = observer.plan(gang)
+    return planned, view.cluster

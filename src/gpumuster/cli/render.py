@@ -1,0 +1,137 @@
+"""A plan for people: a map of nodes and GPUs with each rank on it, or the causes."""
+
+import textwrap
+from collections.abc import Sequence
+
+from gpumuster.cli.terminal import Terminal, columns
+from gpumuster.model import hostlists, words
+from gpumuster.model.amounts import WHOLE
+from gpumuster.model.cluster import Cluster, Node, free_gpu
+from gpumuster.model.gang import Gang
+from gpumuster.model.levels import NVLINK_DOMAIN
+from gpumuster.model.plan import Plan, PlannedRank
+from gpumuster.model.words import counted
+
+_MOST_ROWS = 24
+_PIPE_WIDTH = 120
+_MEANINGS = {
+    "scaling": "it fits once the autoscaler has added nodes",
+    "busy": "it fits once other work has ended",
+    "never": "it would not fit even if the cluster were idle",
+    "unknown": "the search budget ran out",
+}
+
+Cell = list[tuple[str, str | int | None]]  # pieces of text, each with its style
+
+
+def show_plan(terminal: Terminal, gang: Gang, cluster: Cluster, plan: Plan) -> None:
+    name = terminal.paint(gang.name, "bold")
+    if plan.verdict == "fits":
+        nodes = {rank.node for rank in plan.ranks}
+        gpus = {(rank.node, gpu) for rank in plan.ranks for gpu in rank.gpus}
+        totals = f"{counted(len(plan.ranks), 'rank')} on {counted(len(gpus), 'GPU')} of {counted(len(nodes), 'node')}"
+        lines = [f"{name} {terminal.paint('fits', 'green')}: {totals}"]
+        lines += [_wrapped(terminal, "unmet", unmet.text) for unmet in plan.unmet_preferences]
+        focus = list(dict.fromkeys(rank.node for rank in plan.ranks))
+    else:
+        verdict = terminal.paint(plan.verdict, "red" if plan.verdict == "never" else "yellow")
+        lines = [f"{name} does not fit ({verdict}): {_MEANINGS[plan.verdict]}"]
+        lines += [_wrapped(terminal, cause.code, cause.text) for cause in plan.causes]
+        focus = list(dict.fromkeys(node for cause in plan.causes for node in cause.nodes))
+    terminal.print("\n".join([*lines, *_map(terminal, gang, cluster, plan.ranks, focus)]))
+
+
+def _wrapped(terminal: Terminal, label: str, text: str) -> str:
+    line = f"  {label}: {words.printable(text)}"
+    if terminal.width:
+        line = textwrap.fill(line, terminal.width, subsequent_indent="    ", break_on_hyphens=False)
+    return line.replace(label, terminal.paint(label, "bold"), 1)
+
+
+def _map(terminal: Terminal, gang: Gang, cluster: Cluster, ranks: Sequence[PlannedRank], focus: list[str]) -> list[str]:
+    """A small cluster is drawn whole. Of a large one, the first and last of the nodes that matter are."""
+    by_name = {node.name: node for node in cluster.nodes}
+    is_small = len(by_name) <= _MOST_ROWS
+    names = sorted(by_name, key=words.natural_key) if is_small else [name for name in focus if name in by_name]
+    hidden = names[_MOST_ROWS - 4 : -4] if len(names) > _MOST_ROWS else []
+    shown = [by_name[name] for name in ([*names[: _MOST_ROWS - 4], *names[-4:]] if hidden else names)]
+    if not shown:
+        return []
+    on_node: dict[str, list[PlannedRank]] = {node.name: [] for node in shown}
+    for rank in ranks:
+        on_node.get(rank.node, []).append(rank)
+    colours = {role: number for number, role in enumerate(gang.roles)}
+    has_domains = any(NVLINK_DOMAIN in node.topology for node in shown)
+    heads = [_head(node, has_domains) for node in shown]
+    gpus = [[_gpu(node, gpu, on_node[node.name], colours) for gpu in sorted(node.devices)] for node in shown]
+    head_widths = [max(map(_width, column)) for column in zip(*heads, strict=True)]
+    width = max((_width(cell) for row in gpus for cell in row), default=1)
+    indent = sum(head_widths) + 2 * len(head_widths) + 2
+    across = max(1, ((terminal.width or _PIPE_WIDTH) - indent + 2) // (width + 2))
+    across = 1 << (across.bit_length() - 1)
+    lines = [""]
+    for number, (node, head, cells) in enumerate(zip(shown, heads, gpus, strict=True)):
+        if hidden and number == _MOST_ROWS - 4:
+            lines.append(terminal.paint(f"  ... {hostlists.abridge(hidden)}; --json lists all", "dim"))
+        drawn = [_drawn(terminal, cell, width) for cell in cells]
+        rows = ["  ".join(drawn[start : start + across]) for start in range(0, len(drawn), across)]
+        if helpers := _tenants([rank for rank in on_node[node.name] if not rank.gpus], colours):
+            rows.append(_drawn(terminal, [("no GPU: ", "dim"), *helpers], 0))
+        start = "  " + "".join(_drawn(terminal, cell, size + 2) for cell, size in zip(head, head_widths, strict=True))
+        for row in rows or [terminal.paint("no GPU", "dim")]:
+            lines.append((start + row).rstrip())
+            start = " " * indent
+    return lines
+
+
+def _head(node: Node, has_domains: bool) -> list[Cell]:
+    domain = node.topology.get(NVLINK_DOMAIN, "?" if node.devices else "")
+    cells: list[Cell] = [
+        [(node.name, None)],
+        [(domain if len(domain) <= 16 else f"{domain[:6]}..{domain[-8:]}", "dim")],
+    ]
+    return cells if has_domains else cells[:1]
+
+
+def _gpu(node: Node, gpu: int, ranks: Sequence[PlannedRank], colours: dict[str, int]) -> Cell:
+    tenants = [rank for rank in ranks if gpu in rank.gpus]
+    holders = [use.by for use in node.used if use.gpu.get(gpu)]
+    cell: Cell = [(f"{gpu}:", "dim"), *_tenants(tenants, colours)]
+    if gpu in node.unhealthy:
+        cell.append(("unhealthy", "red"))
+    elif holders:
+        who = _short(holders[0]) if len(holders) == 1 else f"{len(holders)} holders"
+        taken = WHOLE - free_gpu(node)[gpu]
+        cell.append((f"{' ' * bool(tenants)}({who}{'' if taken == WHOLE else ' ' + words.amount(taken)})", "dim"))
+    elif not tenants:
+        cell.append(("-", "dim"))
+    return cell
+
+
+def _short(holder: str) -> str:
+    """Return the part of a holder's name that people know: `grpo` for `muster:grpo:1f2e3d4c`."""
+    name = (
+        holder.removeprefix("muster:").rpartition(":")[0]
+        if holder.startswith("muster:")
+        else holder.partition(" (pid")[0]
+    )
+    return name if len(name) <= 14 else f"{name[:12]}.."
+
+
+def _tenants(ranks: Sequence[PlannedRank], colours: dict[str, int]) -> Cell:
+    by_role: dict[str, list[int]] = {}
+    for rank in ranks:
+        by_role.setdefault(rank.role, []).append(rank.rank)
+    cell: Cell = []
+    for role, numbers in by_role.items():
+        cell += [(" + " * bool(cell), "dim"), (f"{role} {words.ranges(numbers)}", colours[role])]
+    return cell
+
+
+def _width(cell: Cell) -> int:
+    return sum(columns(text) for text, _ in cell)
+
+
+def _drawn(terminal: Terminal, cell: Cell, width: int) -> str:
+    text = "".join(text if style is None else terminal.paint(text, style) for text, style in cell)
+    return text + " " * (width - _width(cell))

@@ -1,0 +1,1 @@
+"""Gangs, clusters and plans as frozen, validated values."""

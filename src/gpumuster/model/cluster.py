@@ -1,0 +1,257 @@
+"""What a cluster has: nodes, their GPUs and links, and who holds what."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from gpumuster.model import hostlists, limits, values, words
+from gpumuster.model.amounts import CPU, MEMORY, WHOLE, resource_units, to_units
+from gpumuster.model.errors import InputError
+from gpumuster.model.levels import GPU_MODEL, IN_NODE, NODE, is_known
+
+Groups = tuple[tuple[int, ...], ...]
+N = TypeVar("N", bound="Node")
+
+
+def _index(value: int) -> int:
+    return values.integer(value, least=0, most=limits.GPUS_PER_NODE - 1)
+
+
+def _gpu_count(value: int) -> int:
+    return values.integer(value, least=0, most=limits.GPUS_PER_NODE)
+
+
+def _distinct(indices: Sequence[int]) -> None:
+    if len(set(indices)) < len(indices):
+        raise InputError(f"GPU {Counter(indices).most_common(1)[0][0]} appears twice")
+
+
+def _indices(value: Sequence[int]) -> tuple[int, ...]:
+    read = values.sequence(value, _index)
+    _distinct(read)
+    return read
+
+
+def _groups(value: Sequence[Sequence[int]]) -> Groups:
+    read = tuple(group for group in values.sequence(value, _indices) if group)
+    _distinct([index for group in read for index in group])
+    return read
+
+
+def _shares(value: Mapping[int, float]) -> dict[int, float]:
+    return values.mapping(value, _index, values.amount)
+
+
+def _known_or_none(value: str | None) -> str | None:
+    return values.name(value) if value is not None and is_known(values.text(value)) else None
+
+
+def _topology(value: Mapping[str, str | None]) -> dict[str, str]:
+    def level(written: str) -> str:
+        if written in (*IN_NODE, NODE, GPU_MODEL):
+            raise InputError("is a level that comes from the node's own fields, not from 'topology'")
+        return values.name(written)
+
+    return {key: unit for key, unit in values.mapping(value, level, _known_or_none).items() if unit}
+
+
+def _topo_rank(value: int | None) -> int | None:
+    return None if value is None else values.integer(value)
+
+
+def _labels(value: Mapping[str, str]) -> dict[str, str]:
+    return values.mapping(value, values.name, values.text)
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.located)
+class Use:
+    """What one holder has of one node."""
+
+    by: str = attrs.field(converter=values.name)
+    gpu: dict[int, float] = attrs.field(factory=dict, converter=_shares)
+    cpu: float = attrs.field(default=0, converter=values.amount)
+    memory: int = attrs.field(default=0, converter=values.size)
+    resources: dict[str, float] = attrs.field(factory=dict, converter=values.resources)
+
+
+def held(use: Use) -> dict[str, int]:
+    """Return everything but GPU that the holder has, in units."""
+    return resource_units(use.cpu, use.memory, use.resources)
+
+
+def _uses(value: Sequence[Use | Mapping[str, Any]]) -> tuple[Use, ...]:
+    return values.sequence(value, lambda use: values.build(Use, use))
+
+
+@attrs.frozen(kw_only=True, slots=False, field_transformer=values.located)
+class Node:
+    """One machine. The fields are those of a node in a cluster file."""
+
+    name: str = attrs.field(converter=values.name)
+    gpus: int = attrs.field(default=0, converter=_gpu_count)
+    gpu_model: str | None = attrs.field(default=None, converter=_known_or_none)
+    gpu_memory: int | None = attrs.field(default=None, converter=values.gpu_size)
+    cpu: float | None = attrs.field(default=None, converter=values.optional_amount)
+    memory: int | None = attrs.field(default=None, converter=values.optional_size)
+    resources: dict[str, float] = attrs.field(factory=dict, converter=values.resources)
+    labels: dict[str, str] = attrs.field(factory=dict, converter=_labels)
+    topology: dict[str, str] = attrs.field(factory=dict, converter=_topology)
+    topo_rank: int | None = attrs.field(default=None, converter=_topo_rank)
+    nvlink: Groups = attrs.field(default=(), converter=_groups)
+    numa: Groups = attrs.field(default=(), converter=_groups)
+    devices: tuple[int, ...] = attrs.field(
+        default=attrs.Factory(lambda node: range(node.gpus), takes_self=True), converter=_indices
+    )
+    unhealthy: tuple[int, ...] = attrs.field(default=(), converter=_indices)
+    used: tuple[Use, ...] = attrs.field(default=(), converter=_uses)
+
+    def __attrs_post_init__(self) -> None:
+        _check_indices(self)
+        if self.used:
+            values.at("used", _check_capacity, self)
+
+
+def capacity(node: Node, resource: str) -> int | None:
+    """Return how much the node has of anything but GPU, in units. None is no limit."""
+    total = {CPU: node.cpu, MEMORY: node.memory}.get(resource, node.resources.get(resource, 0))
+    return None if total is None else to_units(total)
+
+
+def free_gpu(node: Node) -> dict[int, int]:
+    """Return the units free on each of the node's devices, healthy or not."""
+    free = dict.fromkeys(node.devices, WHOLE)
+    for use in node.used:
+        for index, share in use.gpu.items():
+            if index in free:
+                free[index] -= to_units(share)
+    return free
+
+
+def _check_indices(node: Node) -> None:
+    present = set(range(node.gpus))
+    if len(node.devices) == node.gpus:
+        # `gpus` may count just the GPUs that Ray was given, whatever their indices.
+        present.update(node.devices)
+    mentions = {
+        "devices": node.devices,
+        "unhealthy": node.unhealthy,
+        "nvlink": [index for group in node.nvlink for index in group],
+        "numa": [index for group in node.numa for index in group],
+        "used": [index for use in node.used for index in use.gpu],
+    }
+    for field, indices in mentions.items():
+        if not present.issuperset(indices):
+            has = f"GPUs {words.ranges(sorted(present))}" if present else "no GPU"
+            raise InputError(f"there is no GPU {min(set(indices) - present)}: the node has {has}", field)
+
+
+def _check_capacity(node: Node) -> None:
+    on_gpu: Counter[int] = Counter()
+    others: Counter[str] = Counter()
+    for use in node.used:
+        on_gpu.update({index: to_units(share) for index, share in use.gpu.items()})
+        others.update(held(use))
+    for index, units in on_gpu.items():
+        if units > WHOLE:
+            raise InputError(f"the holders have {words.amount(units)} of GPU {index}, above its capacity of 1")
+    for resource, units in others.items():
+        total = capacity(node, resource)
+        if total is not None and units > total:
+            have, most = words.quantity(resource, units), words.quantity(resource, total)
+            raise InputError(f"the holders have {have}, above the node's capacity of {most}")
+
+
+def _node_count(value: int) -> int:
+    return values.integer(value, least=0, most=limits.NODES)
+
+
+@attrs.frozen(kw_only=True, slots=False, field_transformer=values.located)
+class _Growth:
+    count: int = attrs.field(converter=_node_count)
+    unverified: bool = attrs.field(default=False, converter=values.boolean)
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Scalable(Node, _Growth):
+    """A kind of node of which an autoscaler may still add `count`."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.used:
+            raise InputError("nothing can be in use on a node that is not there yet", "used")
+        _check_indices(self)
+
+
+def altered(node: N, **fields: Any) -> N:
+    """Return a copy with fields that are already known to be valid. It is far quicker than a new node."""
+    twin = copy.copy(node)
+    twin.__dict__.update(fields)
+    return twin
+
+
+def _nodes(value: Sequence[Node | Mapping[str, Any]]) -> tuple[Node, ...]:
+    """Return the nodes, with one for each name where an entry's name is a host list."""
+    nodes: dict[str, Node] = {}
+
+    def names_in(hostlist: str) -> list[str]:
+        return hostlists.expand(values.text(hostlist), room=limits.NODES - len(nodes))
+
+    def add(entry: Node | Mapping[str, Any]) -> None:
+        if isinstance(entry, Mapping) and entry.get("name") is not None:
+            names = values.at("name", names_in, entry["name"])
+            node = values.build(Node, {**entry, "name": names[0]})
+        else:
+            node = values.build(Node, entry)
+            names = values.at("name", names_in, node.name)
+        for name in names:
+            if name in nodes:
+                raise InputError(f"there is already a node named {name!r}", "name")
+            nodes[name] = node if name == node.name else altered(node, name=values.at("name", values.name, name))
+
+    values.sequence(value, add)
+    return tuple(nodes.values())
+
+
+def _scalable(value: Sequence[Scalable | Mapping[str, Any]]) -> tuple[Scalable, ...]:
+    return values.sequence(value, lambda entry: values.build(Scalable, entry))
+
+
+def _levels(value: Sequence[str] | None) -> tuple[str, ...] | None:
+    def level(written: str) -> str:
+        if written in (*IN_NODE, NODE):
+            raise InputError(f"{written!r} is always a level; list only those above 'node'")
+        return values.name(written)
+
+    if value is None:
+        return None
+    read = values.sequence(value, level)
+    if len(set(read)) < len(read):
+        raise InputError(f"{Counter(read).most_common(1)[0][0]!r} appears twice")
+    return read
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.located)
+class Cluster:
+    """Nodes as they are now, and those that may come. The fields are those of a cluster file."""
+
+    version: int = attrs.field(default=1, converter=values.version)
+    levels: tuple[str, ...] | None = attrs.field(default=None, converter=_levels)
+    nodes: tuple[Node, ...] = attrs.field(converter=_nodes)
+    scalable: tuple[Scalable, ...] = attrs.field(default=(), converter=_scalable)
+
+    def __attrs_post_init__(self) -> None:
+        gpus = sum(node.gpus for node in self.nodes)
+        if gpus > limits.GPUS:
+            raise InputError(f"{gpus:,} GPUs in all are past the limit of {limits.GPUS:,}", "nodes")
+        for name, times in Counter(entry.name for entry in self.scalable).items():
+            if times > 1:
+                raise InputError(f"there are {times} entries named {name!r}", "scalable")
+        keys = {key for node in (*self.nodes, *self.scalable) for key in node.topology}
+        listed = set(self.levels or ())
+        if len(keys | listed) > limits.LEVELS:
+            raise InputError(f"there are {len(keys | listed)} levels, past the limit of {limits.LEVELS}", "levels")
+        for level in sorted(listed - keys - {GPU_MODEL}):
+            if hint := words.did_you_mean(level, keys - listed, cutoff=0.8):
+                raise InputError(f"no node has a value for {level!r}{hint}", "levels")

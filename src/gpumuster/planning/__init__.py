@@ -1,0 +1,1 @@
+"""The planner: a gang and a cluster in, a plan out, with no Ray, clock or socket."""

@@ -1,0 +1,199 @@
+"""A gang in the planner's terms: integers, with every rule a field that can be lifted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+from gpumuster.model.amounts import WHOLE, resource_units, share_holding, to_units
+from gpumuster.model.gang import Gang, Role, sized
+from gpumuster.model.levels import IN_NODE, NODE, NVLINK_DOMAIN
+
+Run = tuple[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Ask:
+    """One role."""
+
+    name: str
+    ranks: int
+    gpu: int
+    gpu_memory: int | None
+    min_gpu_memory: int | None
+    needs: Mapping[str, int]
+    models: tuple[str, ...] | None
+    labels: Mapping[str, tuple[str, ...]]
+    nodes: frozenset[str] | None
+    per_node: int | None
+    together: Mapping[str, int]
+    segment_ranks: int | None
+    spread: Mapping[str, int]
+    prefer: Mapping[str, int]
+    consecutive: int | None
+    colocate: str | None
+    stack: bool
+
+    @classmethod
+    def of(cls, name: str, role: Role) -> Ask:
+        return cls(
+            name=name,
+            ranks=role.ranks,
+            gpu=to_units(role.gpu or 0),
+            gpu_memory=role.gpu_memory,
+            min_gpu_memory=role.min_gpu_memory,
+            needs=resource_units(role.cpu, role.memory, role.resources),
+            models=role.gpu_model,
+            labels=role.labels,
+            nodes=None if role.nodes is None else frozenset(role.nodes),
+            per_node=role.ranks_per_node,
+            together=sized(role.together, role.ranks),
+            segment_ranks=role.segment * role.ranks_per_node if role.segment and role.ranks_per_node else None,
+            spread=role.spread,
+            prefer=sized(role.prefer, role.ranks),
+            consecutive=role.consecutive,
+            colocate=role.colocate,
+            stack=role.stack,
+        )
+
+    @property
+    def runs(self) -> list[Run]:
+        segment = [(NVLINK_DOMAIN, self.segment_ranks)] if self.segment_ranks else []
+        return [*self.together.items(), *segment]
+
+    @property
+    def width(self) -> int:
+        """How many GPUs one rank is on."""
+        return 1 if self.gpu_memory else -(-self.gpu // WHOLE)
+
+    @property
+    def asks_for_share(self) -> bool:
+        return bool(self.gpu_memory) or 0 < self.gpu < WHOLE
+
+    def share(self, gpu_memory: int | None) -> int | None:
+        """Return the units that a rank takes of each of its GPUs, or None if it is too small or of no size."""
+        if self.gpu_memory is None:
+            return min(self.gpu, WHOLE)
+        if gpu_memory is None or gpu_memory < self.gpu_memory:
+            return None
+        return share_holding(self.gpu_memory, gpu_memory)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A gang. The last two fields are set only to ask what lifting a rule would do."""
+
+    asks: tuple[Ask, ...]
+    exclusive: bool
+    together: tuple[str, ...]
+    excluded: frozenset[str]
+    takes_unhealthy: bool = False
+    takes_any_size: bool = False
+
+    @classmethod
+    def of(cls, gang: Gang) -> Job:
+        return cls(
+            asks=tuple(Ask.of(name, role) for name, role in gang.roles.items()),
+            exclusive=gang.exclusive,
+            together=tuple(gang.together),
+            excluded=frozenset(gang.exclude_nodes),
+        )
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        members: dict[str, list[Ask]] = {}
+        for ask in self.asks:
+            members.setdefault(ask.colocate or ask.name, []).append(ask)
+        return [Group(self, tuple(asks)) for asks in members.values()]
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        return [batch for group in self.groups for batch in group.batches]
+
+    @property
+    def resources(self) -> list[str]:
+        return sorted({resource for ask in self.asks for resource in ask.needs})
+
+    def preferring(self, wishes: Iterable[tuple[str, str]]) -> Job:
+        """Return the job with these (role, level) preferences made rules."""
+        asks = {ask.name: ask for ask in self.asks}
+        for role, level in wishes:
+            ask = asks[role]
+            run = math.lcm(ask.together.get(level, 1), ask.prefer[level])
+            asks[role] = replace(ask, together={**ask.together, level: run})
+        return replace(self, asks=tuple(asks.values()))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Roles that are colocated, or one that is not. Its slot i is rank i of each role that has one."""
+
+    job: Job
+    asks: tuple[Ask, ...]
+
+    @property
+    def slots(self) -> int:
+        return max(ask.ranks for ask in self.asks)
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """The slots, cut wherever a role ends."""
+        cuts = sorted({0, *(ask.ranks for ask in self.asks)})
+        return [Batch(self, start, stop) for start, stop in pairwise(cuts)]
+
+    @cached_property
+    def is_regular(self) -> bool:
+        """Whether any counts that meet the rules can be put in a rank order that meets them."""
+        return len(self.batches) == 1 and self.batches[0].runs_nest
+
+
+class Batch:
+    """Slots `start` to `stop` of a group, as interchangeable ones, with the rules that hold for them alone.
+
+    A run that crosses an end of the batch is kept only as "inside some unit", so a batch never asks for
+    more than its roles do.
+    """
+
+    def __init__(self, group: Group, start: int, stop: int, asks: Sequence[Ask] | None = None) -> None:
+        self.group = group
+        self.job = group.job
+        self.start = start
+        self.count = stop - start
+        self.asks = tuple(asks or (ask for ask in group.asks if ask.ranks > start))
+        self.width = self.asks[0].width
+        self.stack = all(ask.stack for ask in self.asks)
+        self.needs: dict[str, int] = {}
+        self.spread: dict[str, int] = {}
+        self.runs: dict[str, int] = dict.fromkeys(self.job.together, self.count)
+        self.consecutive = 1
+        self.node_step = 1
+        for ask in self.asks:
+            self._add_rules(ask, whole=math.gcd(start, stop))
+        self.node_step = math.lcm(self.node_step, self.runs.get(NODE, 1))
+        by_size = sorted(self.runs.items(), key=lambda run: -run[1])
+        self.inner_runs = [run for run in by_size if run[0] in IN_NODE]
+        self.outer_runs = [run for run in by_size if run[0] not in (*IN_NODE, NODE)]
+        sizes = sorted([*self.runs.values(), self.consecutive])
+        self.runs_nest = all(large % small == 0 for small, large in pairwise(sizes))
+
+    def _add_rules(self, ask: Ask, whole: int) -> None:
+        def uncut(run: int | None) -> int:
+            return run if run and whole % run == 0 else 1
+
+        for resource, units in ask.needs.items():
+            self.needs[resource] = self.needs.get(resource, 0) + units
+        for level, run in ask.runs:
+            self.runs[level] = math.lcm(self.runs.get(level, 1), uncut(run))
+        for level, most in [*ask.spread.items(), *([(NODE, ask.per_node)] if ask.per_node else [])]:
+            self.spread[level] = min(most, self.spread.get(level, most))
+        self.node_step = math.lcm(self.node_step, uncut(ask.per_node))
+        self.consecutive = math.lcm(self.consecutive, uncut(ask.consecutive))
+
+    @property
+    def outer_levels(self) -> list[str]:
+        """The levels above the node that a rule names."""
+        named = [*(level for level, _ in self.outer_runs), *self.spread]
+        return [level for level in dict.fromkeys(named) if level != NODE]

@@ -1,0 +1,121 @@
+"""From a gang and a cluster to a plan."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from math import comb
+
+from gpumuster.model.amounts import from_units
+from gpumuster.model.cluster import Cluster
+from gpumuster.model.errors import InputError
+from gpumuster.model.gang import Gang, Role, as_gang
+from gpumuster.model.plan import Plan, PlannedRank, UnmetPreference
+from gpumuster.planning import causes, rules, wording
+from gpumuster.planning.evidence import Evidence
+from gpumuster.planning.exact import Outcome
+from gpumuster.planning.hosts import Host, Seating, hosts_of, nodes_to_come, ranked_levels
+from gpumuster.planning.job import Job
+from gpumuster.planning.search import Search
+from gpumuster.planning.span import span_of
+
+# Beyond this many sets of preferences, they are taken one at a time, in the order written.
+_PREFERENCE_SETS = 128
+
+
+def plan(gang: Gang | Role, cluster: Cluster) -> Plan:
+    """Return where each rank would go, or why the gang does not fit. Nothing is reserved."""
+    if not isinstance(cluster, Cluster):
+        raise InputError(f"expected a Cluster, found {type(cluster).__name__}; load_cluster reads a file")
+    job = Job.of(as_gang(gang))
+    search = Search(ranked_levels(cluster))
+    hosts = hosts_of(cluster.nodes, job)
+    outcome = _with_preferences(job, hosts, search)
+    if not isinstance(outcome, str):
+        return _fitting(job, outcome)
+    return _refusal(job, cluster, hosts, search, is_proven=outcome == "none")
+
+
+def review(gang: Gang, cluster: Cluster, ranks: Sequence[PlannedRank]) -> Plan | None:
+    """Return the plan for ranks that already hold their GPUs, or None if they break one of the gang's rules."""
+    job, used = Job.of(gang), {rank.node for rank in ranks}
+    hosts = hosts_of((node for node in cluster.nodes if node.name in used), job, idle=True)
+    by_name = {host.node.name: host for host in hosts}
+    seating: Seating = {ask.name: [] for ask in job.asks}
+    for rank in ranks:
+        seating[rank.role].append((by_name[rank.node], rank.gpus))
+    return None if rules.broken_rule(job, seating) else _fitting(job, seating)
+
+
+def gpu_balance(gang: Gang, cluster: Cluster) -> tuple[int, int, int]:
+    """Return the units of GPU that the gang needs, that are registered and healthy, and that are free."""
+    job = Job.of(gang)
+    evidence = Evidence(job, hosts_of(cluster.nodes, job))
+    return evidence.gpu_needed, evidence.gpu_registered, evidence.gpu_free
+
+
+def _with_preferences(job: Job, hosts: Sequence[Host], search: Search) -> Outcome:
+    wishes = [(ask.name, level) for ask in job.asks for level in ask.prefer]
+    if not wishes or not search.fits(job, hosts):
+        return search.best(job, hosts)
+    # Its own budget, so that a hard preference cannot cost the verdict.
+    wishful = Search(search.levels)
+    wishes = [wish for wish in wishes if wishful.fits(job.preferring([wish]), hosts)]
+    tried = 0
+    for size in range(len(wishes), 0, -1):
+        tried += comb(len(wishes), size)
+        if tried > _PREFERENCE_SETS:
+            kept: list[tuple[str, str]] = []
+            for wish in wishes:
+                kept += [wish] if wishful.fits(job.preferring([*kept, wish]), hosts) else []
+            sets = [tuple(kept)]
+        else:
+            sets = list(combinations(wishes, size))
+        outcomes = (wishful.best(job.preferring(chosen), hosts) for chosen in sets)
+        if found := [outcome for outcome in outcomes if not isinstance(outcome, str)]:
+            return min(found, key=lambda seating: span_of(seating, search.levels))
+    return Search(search.levels).best(job, hosts)
+
+
+def _fitting(job: Job, seating: Seating) -> Plan:
+    ranks = tuple(
+        PlannedRank(
+            role=ask.name,
+            rank=rank,
+            node=host.node.name,
+            gpus=seat,
+            share=from_units(ask.share(host.stock.gpu_memory) or 0),
+        )
+        for ask in job.asks
+        for rank, (host, seat) in enumerate(seating[ask.name])
+    )
+    return Plan(verdict="fits", ranks=ranks, unmet_preferences=_unmet(job, seating))
+
+
+def _unmet(job: Job, seating: Seating) -> tuple[UnmetPreference, ...]:
+    return tuple(
+        UnmetPreference(
+            role=ask.name,
+            level=level,
+            text=f"{ask.name} prefers {wording.describe_run(ask, level, run)}, which this placement does not give.",
+        )
+        for ask in job.asks
+        for level, run in ask.prefer.items()
+        if not rules.runs_are_together(seating[ask.name], level, run)
+    )
+
+
+def _refusal(job: Job, cluster: Cluster, hosts: list[Host], search: Search, *, is_proven: bool) -> Plan:
+    """Return the first verdict that holds. Each needs proof that the ones before it do not."""
+    to_come = nodes_to_come(cluster, job)
+    if is_proven and to_come:
+        grown = search.fits(job, hosts_of([*cluster.nodes, *to_come], job))
+        if grown:
+            return Plan(verdict="scaling", causes=wording.with_growth(causes.explain(job, hosts), cluster, "scaling"))
+        is_proven = grown is not None
+    is_idle = not any(node.used for node in cluster.nodes)
+    idle = hosts if is_idle and not to_come else hosts_of([*cluster.nodes, *to_come], job, idle=True)
+    once_idle = (False if is_proven else None) if is_idle else Search(search.levels).fits(job, idle)
+    if once_idle is False:
+        return Plan(verdict="never", causes=causes.explain(job, idle, is_idle=True))
+    if once_idle and is_proven:
+        return Plan(verdict="busy", causes=wording.with_growth(causes.explain(job, hosts), cluster, "busy"))
+    return Plan(verdict="unknown", causes=(wording.out_of_budget(is_refused_now=is_proven),))

@@ -1,0 +1,1 @@
+"""Code that is shipped to workers by value. It may import only the standard library, and not itself."""

@@ -1,0 +1,118 @@
+"""Observe, plan, reserve, verify, and wait or try again."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+
+import attrs
+
+from gpumuster.model.amounts import from_units
+from gpumuster.model.cluster import Use, altered, free_gpu
+from gpumuster.model.gang import Gang, Role, as_gang
+from gpumuster.model.plan import Plan
+from gpumuster.planning.planner import plan, review
+from gpumuster.runtime.bundles import UNSTACKABLE, as_given, bundles_for, schedule
+from gpumuster.runtime.connect import ensure_connected
+from gpumuster.runtime.observe import Observer, Topology
+from gpumuster.runtime.placement import Placement
+from gpumuster.runtime.reserve import LostRace, Reservation
+from gpumuster.runtime.view import View
+from gpumuster.runtime.waiting import Wait
+
+logger = logging.getLogger("gpumuster")
+
+_RACES_BEFORE_PADDING = 3
+# A worker may first have to build the job's runtime environment, so verifying gets time of its own.
+_VERIFY_SECONDS = (20.0, 120.0)
+# Not the module's generator: the user's seed is theirs, and rivals with one seed would collide again.
+_jitter = random.Random()
+
+
+def place(
+    gang: Gang | Role,
+    *,
+    timeout: float | None = None,
+    fail_if_never: bool = False,
+    log_every: float = 30,
+    topology: Topology = None,
+) -> Placement:
+    """Reserve the whole gang, waiting until it fits and logging why it does not.
+
+    Raises PlacementError after `timeout` seconds, or with `fail_if_never` as soon as the verdict is `never`.
+    `topology` is a cluster file, or a Cluster, that says what Ray does not know about the nodes.
+    """
+    gang = as_gang(gang)
+    wait = Wait(gang.name, timeout=timeout, log_every=log_every)
+    observer = Observer(topology)
+    ensure_connected()
+    races_lost = 0
+    while True:
+        planned, view = observer.plan(gang)
+        if planned.verdict == "never" and fail_if_never:
+            raise wait.error("cannot be placed", planned, gang, view.cluster)
+        if planned.verdict != "fits":
+            time.sleep(wait.go_on(planned, gang, view.cluster))
+            continue
+        padded = _padded_plan(gang, planned, view) if races_lost >= _RACES_BEFORE_PADDING else None
+        try:
+            placement = _reserve(gang, padded or planned, view, observer, wait, padded=padded is not None)
+        except LostRace as race:
+            races_lost += 1
+            logger.info("%s lost a race: %s.", gang.name, race)
+            if races_lost > _RACES_BEFORE_PADDING:
+                remark = f"It has lost {races_lost} races for its GPUs; in the last, {race}."
+                time.sleep(wait.go_on(planned, gang, view.cluster, remark))
+            time.sleep(_jitter.uniform(0.02, 0.1 * min(races_lost, 5)))
+            continue
+        if padded:
+            logger.warning(
+                "%s lost %d races, so it holds at least 0.5001 of each GPU, which cannot stack.", gang.name, races_lost
+            )
+        wait.end()
+        return placement
+
+
+def _padded_plan(gang: Gang, planned: Plan, view: View) -> Plan | None:
+    """Return a plan on GPUs that all have room for an unstackable bundle, if there is one and it would help."""
+    if all(bundle.share >= UNSTACKABLE or not bundle.slots for bundle in bundles_for(gang, planned, view)):
+        return None
+    nodes = []
+    for node in view.cluster.nodes:
+        slivers = {gpu: from_units(free) for gpu, free in free_gpu(node).items() if free < UNSTACKABLE}
+        nodes.append(altered(node, used=(*node.used, Use(by="slivers", gpu=slivers))))
+    padded = plan(gang, attrs.evolve(view.cluster, nodes=nodes))
+    return padded if padded.verdict == "fits" else None
+
+
+def _reserve(gang: Gang, planned: Plan, view: View, observer: Observer, wait: Wait, *, padded: bool) -> Placement:
+    bundles = bundles_for(gang, planned, view, padded=padded)
+    steps = schedule(
+        bundles, {node_id: view.free_by_slot(node_id) for node_id in {bundle.node_id for bundle in bundles}}
+    )
+    reservation = Reservation.named(gang.name)
+    try:
+        reservation.acquire(steps)
+        least, most = _VERIFY_SECONDS
+        given = reservation.given(view, steps.steered, min(max(wait.seconds_left, least), most))
+        if any(slots != bundle.slots for bundle, slots in given.items()):
+            for bundle, slots in given.items():
+                observer.saw_free(bundle.node_id, slots)
+            real = as_given(given)
+            moved = {
+                rank: attrs.evolve(
+                    rank, gpus=tuple(sorted(view.by_name[rank.node].node.devices[slot] for slot in bundle.slots))
+                )
+                for bundle in real.values()
+                for rank in bundle.ranks
+            }
+            kept = review(gang, view.cluster, [moved[rank] for rank in planned.ranks])
+            if kept is None:
+                raise LostRace("Ray gave other GPUs than planned, and they broke a rule")
+            reservation.correct(real)
+            planned = kept
+        return Placement(gang, planned, view, reservation)
+    except BaseException:
+        reservation.release()
+        raise

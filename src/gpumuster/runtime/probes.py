@@ -1,0 +1,111 @@
+"""Small tasks that ask a worker what no table of Ray's tells."""
+
+import functools
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import ModuleType
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from gpumuster.model.amounts import WHOLE
+from gpumuster.model.errors import ClusterError
+from gpumuster.remote import ports
+from gpumuster.runtime import private
+from gpumuster.runtime.allocator import Slots, for_ray
+
+K = TypeVar("K", bound=Hashable)
+
+_PORT_SECONDS = 120
+
+
+def ship_by_value(module: ModuleType) -> None:
+    """Workers need not have gpumuster installed."""
+    ray.cloudpickle.register_pickle_by_value(module)
+
+
+@functools.cache
+def _gpu_probe() -> Any:
+    # A GPU task's worker is otherwise thrown away after one call, and the next starts cold.
+    return ray.remote(num_cpus=0, max_calls=0, max_retries=0)(private.gpu_probe())
+
+
+def _on_node(node_id: str) -> Any:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def _gather(calls: Mapping[K, Any], deadline: float, keep_waiting: Callable[[], bool] = lambda: True) -> dict[K, Any]:
+    """Return the answers that come in time. The other calls are cancelled."""
+    pending = list(calls.values())
+    try:
+        while pending and (left := deadline - time.monotonic()) > 0:
+            pending = ray.wait(pending, num_returns=len(pending), timeout=min(left, 1))[1]
+            if pending and not keep_waiting():
+                break
+    finally:
+        for call in pending:
+            ray.cancel(call)
+    answers, late = {}, set(pending)
+    for key, call in calls.items():
+        try:
+            if call not in late:
+                answers[key] = ray.get(call)
+        except RuntimeEnvSetupError as error:
+            raise ClusterError(f"Ray could not set up the job's runtime_env: {error}") from None
+        except RayError:
+            continue
+    return answers
+
+
+def bundle_slots(
+    bundles: Mapping[K, tuple[str, PlacementGroup, int, int]],
+    seconds: float,
+    keep_waiting: Callable[[], bool] = lambda: True,
+) -> dict[K, Slots]:
+    """Return the GPUs of idle bundles, each given as (node id, group, index, units). Silent ones are left out."""
+    deadline = time.monotonic() + seconds
+    lines: dict[str, list[K]] = {}
+    for key, (node_id, *_) in bundles.items():
+        lines.setdefault(node_id, []).append(key)
+    found: dict[K, Slots] = {}
+    # One at a time on each node: a warm worker answers in milliseconds, and a second would start cold.
+    while (turn := [line.pop() for line in lines.values() if line]) and time.monotonic() < deadline:
+        calls = {}
+        for key in turn:
+            _, group, index, units = bundles[key]
+            inside = PlacementGroupSchedulingStrategy(group, index)
+            try:
+                calls[key] = (
+                    _gpu_probe()
+                    .options(num_gpus=for_ray(units if units > WHOLE else 1), scheduling_strategy=inside)
+                    .remote()
+                )
+            except (ValueError, RayError):
+                continue  # the group has just been removed
+        answers = _gather(calls, deadline, keep_waiting)
+        found.update({key: tuple(slots) for key, (slots, _) in answers.items()})
+        if len(answers) < len(turn) and not keep_waiting():
+            break
+    return found
+
+
+def visible_devices(node_ids: Iterable[str], seconds: float) -> dict[str, list[str] | None]:
+    """Return each raylet's CUDA_VISIBLE_DEVICES, None where it is unset. Silent nodes are left out."""
+    calls = {node_id: _gpu_probe().options(scheduling_strategy=_on_node(node_id)).remote() for node_id in node_ids}
+    return {node_id: devices for node_id, (_, devices) in _gather(calls, time.monotonic() + seconds).items()}
+
+
+def free_ports(wanted: Mapping[str, int]) -> dict[str, list[int]]:
+    """Return that many free ports for each node id."""
+    ship_by_value(ports)
+    task = ray.remote(num_cpus=0)(ports.free_ports)
+    calls = {
+        node_id: task.options(scheduling_strategy=_on_node(node_id)).remote(count) for node_id, count in wanted.items()
+    }
+    found = _gather(calls, time.monotonic() + _PORT_SECONDS)
+    if silent := [node_id for node_id in wanted if node_id not in found]:
+        raise ClusterError(f"node {silent[0]} gave no free port for MASTER_PORT; it may have died")
+    return found

@@ -1,0 +1,144 @@
+"""Turning bundles into placement groups on the planned GPUs, and checking what Ray really gave."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from gpumuster.model.amounts import WHOLE
+from gpumuster.runtime import notes, probes
+from gpumuster.runtime.allocator import Slots
+from gpumuster.runtime.bundles import Bundle, Schedule
+from gpumuster.runtime.view import View
+
+_REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
+# Just after a removal Ray may refuse on a stale view. Asking again is quicker than its own retry.
+_STALE_SECONDS = 1.0
+_ANSWER_SECONDS = 30
+
+
+class LostRace(Exception):
+    """The cluster changed between looking and reserving. The text says how that showed."""
+
+
+@dataclass
+class Reservation:
+    """Placement groups that are given up together. `name` is `muster:<gang>:<id>`."""
+
+    name: str
+    holder: str
+    # In each group, the bundles in Ray's order.
+    groups: dict[str, tuple[PlacementGroup, list[Bundle]]] = field(default_factory=dict)
+    _requested: dict[str, PlacementGroup | None] = field(default_factory=dict)
+    _noted: set[str] = field(default_factory=set)
+
+    @classmethod
+    def named(cls, name: str, *, holder: str | None = None) -> Reservation:
+        unique = f"{notes.GROUP_PREFIX}{name}:{secrets.token_hex(4)}"
+        return cls(unique, holder or unique)
+
+    def acquire(self, steps: Schedule, *, patience: float = 0) -> None:
+        """Raises LostRace once Ray has refused for `patience` seconds. After any error, call `release`."""
+        steering = {f"{self.name}:steer-{number}": step for number, step in enumerate(steps.steering)}
+        for name, (_, bundles) in steering.items():
+            self._create(name, bundles, patience=patience)
+        for wave, bundles in enumerate(steps.waves):
+            holders = [name for name, (holds, _) in steering.items() if holds == wave]
+            for name in holders:
+                self._remove(name)
+            name = f"{self.name}:{wave + 1}" if wave else self.name
+            self._publish(name, bundles)
+            self.groups[name] = (
+                self._create(name, bundles, patience=patience + _STALE_SECONDS * bool(holders)),
+                bundles,
+            )
+        for name in steering:
+            self._remove(name)
+
+    def _create(self, name: str, bundles: Sequence[Bundle], *, patience: float) -> PlacementGroup:
+        give_up = time.monotonic() + patience
+        while True:
+            # Noted first: Ctrl-C can come after Ray has the request and before we have the handle.
+            self._requested[name] = None
+            group = self._requested[name] = ray.util.placement_group(
+                [bundle.resources() for bundle in bundles],
+                strategy="PACK",
+                name=name,
+                bundle_label_selector=[{"ray.io/node-id": bundle.node_id} for bundle in bundles],
+            )
+            if _is_granted(group):
+                return group
+            self._remove(name)
+            if time.monotonic() >= give_up:
+                raise LostRace("Ray no longer had the planned resources")
+            time.sleep(0.02)
+
+    def _remove(self, name: str) -> None:
+        if name in self._requested:
+            with contextlib.suppress(ValueError):  # there is no group of that name
+                ray.util.remove_placement_group(self._requested[name] or ray.util.get_placement_group(name))
+            del self._requested[name]
+
+    def _publish(self, name: str, bundles: Sequence[Bundle]) -> None:
+        self._noted.add(name)
+        notes.publish(name, notes.Note(self.holder, [bundle.slots for bundle in bundles]))
+
+    def given(self, view: View, steered: frozenset[str], seconds: float) -> dict[Bundle, Slots]:
+        """Return the GPUs that each bundle really has. Raises LostRace if some bundle does not tell."""
+        everything = [bundle for _, bundles in self.groups.values() for bundle in bundles]
+        whole = Counter[str]()
+        for bundle in everything:
+            whole[bundle.node_id] += len(bundle.slots) if bundle.share == WHOLE else 0
+
+        def is_sure(bundle: Bundle) -> bool:
+            """A node that is taken whole, or has one GPU, leaves Ray no choice."""
+            gpus = len(view.by_id[bundle.node_id].node.devices)
+            return not bundle.slots or gpus == 1 or (whole[bundle.node_id] == gpus and bundle.node_id not in steered)
+
+        doubtful = {
+            bundle: (bundle.node_id, group, index, bundle.gpu)
+            for group, bundles in self.groups.values()
+            for index, bundle in enumerate(bundles)
+            if not is_sure(bundle)
+        }
+        told = probes.bundle_slots(doubtful, seconds, self._is_intact)
+        if silent := [bundle for bundle in doubtful if bundle not in told]:
+            raise LostRace(f"no worker on {view.by_id[silent[0].node_id].node.name} told which GPUs were given")
+        return {bundle: told.get(bundle, bundle.slots) for bundle in everything}
+
+    def _is_intact(self) -> bool:
+        return all(ray.util.placement_group_table(group)["state"] == "CREATED" for group, _ in self.groups.values())
+
+    def correct(self, real: dict[Bundle, Bundle]) -> None:
+        """Replace the planned bundles by the real ones, here and in the notes."""
+        for name, (group, bundles) in self.groups.items():
+            self.groups[name] = group, [real[bundle] for bundle in bundles]
+            self._publish(name, self.groups[name][1])
+
+    def release(self) -> None:
+        # After ray.shutdown() the groups are gone with their job.
+        if ray.is_initialized():
+            for name in list(self._requested):
+                self._remove(name)
+            while self._noted:
+                notes.withdraw(self._noted.pop())
+
+
+def _is_granted(group: PlacementGroup) -> bool:
+    pause, give_up = 0.001, time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < give_up:
+        time.sleep(pause)
+        entry = ray.util.placement_group_table(group)
+        if entry["state"] == "CREATED":
+            return True
+        if entry["state"] == "REMOVED" or entry["stats"]["scheduling_state"] in _REFUSED:
+            return False
+        pause = min(pause * 1.5, 0.1)
+    return False

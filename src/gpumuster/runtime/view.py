@@ -1,0 +1,34 @@
+"""A live cluster at one moment."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpumuster.model.cluster import Cluster, Node, free_gpu
+
+
+@dataclass(frozen=True)
+class LiveNode:
+    id: str
+    address: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class View:
+    nodes: tuple[LiveNode, ...]
+    levels: tuple[str, ...] | None = None
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return Cluster(nodes=[live.node for live in self.nodes], levels=self.levels)
+
+    @cached_property
+    def by_name(self) -> dict[str, LiveNode]:
+        return {live.node.name: live for live in self.nodes}
+
+    @cached_property
+    def by_id(self) -> dict[str, LiveNode]:
+        return {live.id: live for live in self.nodes}
+
+    def free_by_slot(self, node_id: str) -> list[int]:
+        return list(free_gpu(self.by_id[node_id].node).values())
