@@ -22,6 +22,30 @@ def random_case(seed, *, roles=None):
             return job, cluster
 
 
+def crowded_case(seed):
+    """Colocated roles with rules of their own, which counting alone cannot put in order."""
+    rng = random.Random(seed)
+    cluster = random_cluster(rng)
+    for node in cluster["nodes"]:
+        node.pop("cpu", None)
+        node["used"] = [{"by": "p", "gpu": {gpu: rng.choice([0, 0, 0.5]) for gpu in range(node["gpus"])}}]
+    roles = {}
+    for name in ["a", "b", "c"][: rng.choice([2, 2, 3])]:
+        ranks = rng.choice([1, 2, 3, 4, 4, 6])
+        size = rng.choice([size for size in (1, 2, 3, 4) if ranks % size == 0 and (size > 1 or ranks == 1)])
+        rule = rng.choice(
+            [{}, {"together": {rng.choice(LEVELS): size}}, {"consecutive": size}, {"ranks_per_node": size}]
+        )
+        roles[name] = {
+            "ranks": ranks,
+            "gpu": 0.3,
+            "stack": rng.random() < 0.3,
+            **rule,
+            **({"colocate": "a"} if roles else {}),
+        }
+    return {"roles": roles}, cluster
+
+
 def sometimes(rng, chance, **fields):
     return fields if rng.random() < chance else {}
 

@@ -40,9 +40,13 @@ def read_document(path: Path) -> Any:
     try:
         # JSON is YAML too, but its own parser is ten times as fast, and takes tabs.
         document = json.loads(text, parse_float=Bare, parse_constant=Bare, object_pairs_hook=_unique)
+    except RecursionError:
+        raise _too_deep() from None
     except InputError:
+        # YAML's parser can say where the duplicate is.
+        _read_yaml(text.replace("\t", " "))
         raise
-    except (ValueError, RecursionError):
+    except ValueError:
         return _read_yaml(text)
     _check_nesting(document)
     return document
@@ -89,6 +93,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
     mark = error.problem_mark
     if mark is None:
         return f"is not YAML or JSON: {error.problem}"
+    if "nesting" in str(error.problem):
+        return _too_deep().cause
     found = text[mark.index : mark.index + 1]
     hints = {"\t": "; YAML is indented with spaces, not tabs", "[": "; inside { } or [ ], quote a host list"}
     return f"line {mark.line + 1}, column {mark.column + 1} is not YAML: {error.problem}{hints.get(found, '')}"

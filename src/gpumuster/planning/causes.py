@@ -41,6 +41,9 @@ def explain(job: Job, hosts: Sequence[Host], *, is_idle: bool = False) -> tuple[
             if unlabelled := _unlabelled_that_would_do(without(job, others), hosts, rule, search):
                 causes.append(own.unknown_topology(rule, unlabelled))
             causes.append(own.broken(rule))
+    if not is_idle:
+        # The job's own choices would do on an idle cluster, so what others hold is the news.
+        causes.sort(key=lambda cause: cause.code not in ("cpu", "memory", "resource", "gpu_fragmented"))
     if evidence.gpu_needed > evidence.gpu_free:
         causes.insert(len(causes) if is_idle else 0, wording.shortage())
     if bare is False and not causes:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import site
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from gpumuster.model import limits
 from gpumuster.model.amounts import to_units
 from gpumuster.model.cluster import Cluster, Node, held
 from gpumuster.model.errors import ClusterError, InputError
-from gpumuster.runtime import observe, private
+from gpumuster.runtime import janitor, observe, private
 from gpumuster.runtime.bundles import Bundle, schedule
 from gpumuster.runtime.connect import connect
 from gpumuster.runtime.loopback import environment
@@ -66,7 +67,10 @@ class LocalCluster:
             self._home = Path(
                 tempfile.mkdtemp(prefix="muster-", dir=parent if len(parent) <= _LONGEST_TEMP else "/tmp")
             )
-            cleanup.callback(shutil.rmtree, self._home, ignore_errors=True)
+            command = [sys.executable, "-I", "-S", janitor.__file__, str(self._home)]
+            self._janitor = cleanup.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+            )
             # Told that its provider is local, Ray does not ask cloud metadata services which one it is on.
             (self._home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
             # Its own temporary folder keeps this cluster from becoming the machine's default one.
@@ -113,6 +117,8 @@ class LocalCluster:
                 )
         except Exception as error:  # Ray raises all kinds here, Exception itself included
             raise ClusterError(f"could not start the local node {node.name}: {error}") from error
+        for pid in private.agent_pids(started):
+            print(pid, file=self._janitor.stdin, flush=True)
         observe.visible_devices[started.node_id] = visible
 
     def remove_node(self, name: str) -> None:

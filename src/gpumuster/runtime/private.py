@@ -226,6 +226,14 @@ def speaks_grpc(address: str, seconds: float) -> bool:
     return True
 
 
+def agent_pids(local_node: Any) -> list[int]:
+    """Return the processes that the raylet of a node started here has started in turn."""
+    import psutil  # Ray brings its own
+
+    raylet = local_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process
+    return [child.pid for child in psutil.Process(raylet.pid).children()]
+
+
 def stays_on_loopback() -> bool:
     return not ray_constants.ENABLE_RAY_CLUSTER
 

@@ -1,0 +1,38 @@
+import pytest
+
+import gpumuster as gm
+from gpumuster.runtime.loopback import keep_ray_on_loopback
+
+keep_ray_on_loopback()
+
+# The head has GPUs because plain Ray prefers the driver's node, which is what strands a 0.6-GPU actor.
+SHARED_CLUSTER = [
+    {"name": "head", "gpus": 2, "labels": {"pool": "pair"}},
+    {"name": "mate", "gpus": 2, "labels": {"pool": "pair"}, "cpu": 4, "resources": {"ssd": 2}},
+    {"name": "rack[1-2]", "gpus": 2, "topology": {"nvlink_domain": "rack-a"}},
+    {"name": "wide", "gpus": 4},
+]
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    """One real Ray cluster for all live tests. Its workers cannot import gpumuster."""
+    from gpumuster.runtime.local import LocalCluster
+
+    shadow = tmp_path_factory.mktemp("workers")
+    (shadow / "gpumuster.py").write_text("raise ImportError('gpumuster is not installed on workers')\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(shadow))
+        with LocalCluster(gm.Cluster(nodes=SHARED_CLUSTER)) as cluster:
+            patch.undo()
+            yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """The shared cluster, which every test must leave with nothing reserved."""
+    from tests import live
+
+    yield shared_cluster
+    live.end_leftovers()
+    live.eventually(live.is_idle)

@@ -1,0 +1,57 @@
+import random
+
+import pytest
+
+from gpumuster.model.amounts import WHOLE
+from gpumuster.runtime.allocator import allocate
+from gpumuster.runtime.bundles import Bundle, as_given, schedule
+
+
+def carry_out(steps, free):
+    """Follow a schedule on the allocator's model, and return where each bundle lands."""
+    free = {node: list(room) for node, room in free.items()}
+    held = [
+        (wave, bundle, allocate(free[bundle.node_id], bundle.gpu)) for wave, step in steps.steering for bundle in step
+    ]
+    landed = {}
+    for number, wave in enumerate(steps.waves):
+        for _, holder, slots in (entry for entry in held if entry[0] == number):
+            free[holder.node_id][slots[0]] += holder.share
+        landed.update({bundle: allocate(free[bundle.node_id], bundle.gpu) for bundle in wave})
+    return landed
+
+
+def random_bundles(rng, node, free):
+    slots = [slot for slot in rng.sample(range(8), 8) if free[slot]][: rng.randint(1, 8)]
+    while slots:
+        whole = [slot for slot in slots if free[slot] == WHOLE][: rng.choice([0, 0, 1, 2, 3])]
+        taken = whole or slots[:1]
+        yield Bundle(node, tuple(sorted(taken)), WHOLE if whole else rng.randint(1, free[taken[0]] // 500) * 500)
+        slots = [slot for slot in slots if slot not in taken]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+def test_any_plan_can_be_brought_about(first_seed):
+    kinds = set()
+    for seed in range(first_seed, first_seed + 500):
+        rng = random.Random(seed)
+        free = {node: [rng.choice([0, 2500, 4000, 7000, WHOLE, WHOLE, WHOLE]) for _ in range(8)] for node in "ab"}
+        bundles = [bundle for node in free for bundle in random_bundles(rng, node, free[node])]
+        steps = schedule(bundles, free)
+        assert carry_out(steps, free) == {bundle: bundle.slots for bundle in bundles}, seed
+        kinds.add((bool(steps.steering), len(steps.waves) > 1))
+    assert kinds == {(False, False), (True, False), (True, True)}
+
+
+def test_small_shares_on_idle_gpus_need_one_filler_group_however_many_nodes():
+    bundles = [Bundle(str(node), (slot,), 2500) for node in range(50) for slot in range(4)]
+    steps = schedule(bundles, {str(node): [WHOLE] * 4 for node in range(50)})
+    assert [(wave, len(fillers)) for wave, fillers in steps.steering] == [(None, 200)]
+    assert steps.waves == [bundles]
+
+
+def test_like_bundles_trade_ranks_so_that_gpus_rise():
+    first, second = Bundle("a", (0,), 6000, ranks=("r0",)), Bundle("a", (1,), 6000, ranks=("r1",))
+    real = as_given({first: (3,), second: (2,)})
+    assert (real[first].ranks, real[first].slots) == (("r1",), (3,))
+    assert (real[second].ranks, real[second].slots) == (("r0",), (2,))

@@ -1,0 +1,71 @@
+import os
+import signal
+
+import pytest
+import ray
+
+import gpumuster as gm
+from gpumuster.runtime import ledger, private
+from gpumuster.runtime.observe import Observer
+from tests import live
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def held_on(node, observer=None):
+    return {use.by: use.gpu for use in (observer or Observer()).look().by_name[node].node.used}
+
+
+def test_actors_and_tasks_are_seen_on_their_own_gpus(tmp_path):
+    first = live.holder("wide", 1)
+    live.holder("wide", 0.6, name="embedder")
+    ray.kill(first)
+    live.eventually(lambda: live.gpus_taken() == 0.6)
+    gpu = live.task("wide", 0.7, tmp_path / "gpu")
+    live.eventually(lambda: live.gpus_taken() == 1.3)
+    held = held_on("wide")
+    assert held.pop("embedder") == {1: 0.6}
+    ((name, shares),) = held.items()
+    assert name.startswith("a task of job") and shares == {gpu: 0.7}
+
+
+def test_an_idle_bundle_is_probed_when_its_gpu_decides_the_plan():
+    blocker = live.ready_group([{"GPU": 1}], "wide")
+    live.ready_group([{"GPU": 0.5}], "wide", name="idle")
+    ray.util.remove_placement_group(blocker)
+    live.eventually(lambda: live.gpus_taken() == 0.5)
+    observer = Observer()
+    assert held_on("wide", observer) == {"idle": {0: 0.5}}, "the guess, which is wrong"
+    planned, _ = observer.plan(gm.Gang(roles={"engine": gm.Role(ranks=3, consecutive=3, nodes="wide")}))
+    assert held_on("wide", observer) == {"idle": {1: 0.5}}
+    assert (planned.verdict, planned.causes[0].holders) == ("busy", ("idle",))
+
+
+def test_a_bundle_in_use_is_read_from_its_actor():
+    blocker = live.ready_group([{"GPU": 2}], "wide")
+    group = live.ready_group([{"GPU": 0.5}], "wide", name="serving")
+    ray.get(live.actor(num_gpus=0.5, scheduling_strategy=live.inside(group, 0)).where.remote())
+    ray.util.remove_placement_group(blocker)
+    live.eventually(lambda: live.gpus_taken() == 0.5)
+    assert held_on("wide") == {"serving": {2: 0.5}}
+
+
+def test_another_gang_is_read_from_its_note():
+    sick = gm.Cluster(nodes=[{"name": "wide", "gpus": 4, "unhealthy": [0, 1]}])
+    with gm.place(gm.Gang(name="first", roles={"a": gm.Role(ranks=1, gpu=0.3, nodes="wide")}), topology=sick):
+        live.eventually(lambda: live.gpus_taken() == 0.3)
+        ((name, shares),) = held_on("wide").items()
+        assert name.startswith("muster:first:") and shares == {2: 0.3}
+    assert list(private.kv_keys()) == []
+
+
+def test_a_frozen_task_still_counts_as_taken(tmp_path):
+    live.task("wide", 0.7, tmp_path / "gpu")
+    live.eventually(lambda: live.gpus_taken() == 0.7)
+    (name,) = held_on("wide")
+    pid = int(name.rpartition(" ")[2].rstrip(")"))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert held_on("wide") == {ledger.UNSEEN: {0: 0.7}}
+    finally:
+        os.kill(pid, signal.SIGCONT)
