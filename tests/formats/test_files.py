@@ -65,6 +65,17 @@ def test_one_cluster_saved_in_many_ways(write, content):
     assert gm.load_cluster(write(content)) == gm.Cluster(**CLUSTER)
 
 
+def test_spaces_around_a_name_do_not_make_another_unit(write):
+    cluster = gm.load_cluster(write('nodes: [{name: " می\u200cرود ", topology: {rack: "a "}}]'))
+    assert (cluster.nodes[0].name, cluster.nodes[0].topology) == ("می\u200cرود", {"rack": "a"})
+
+
+def test_a_json_file_gets_jsons_complaint(tmp_path):
+    (tmp_path / "cluster.json").write_text('{\n// nodes\n"nodes": []}')
+    with pytest.raises(gm.InputError, match="line 2, column 1 is not JSON"):
+        gm.load_cluster(tmp_path / "cluster.json")
+
+
 def test_anchors_and_merges(write):
     cluster = gm.load_cluster(write("nodes:\n- &base {name: a, gpus: 4, cpu: 8}\n- {<<: *base, name: b, cpu: 2}"))
     assert [(node.name, node.gpus, node.cpu) for node in cluster.nodes] == [("a", 4, 8), ("b", 4, 2)]
@@ -91,6 +102,8 @@ ALIAS_CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ra
         ("nodes: []", "roles", "this looks like a cluster file"),
         ("roles:\n\ta: 1", None, "line 2, column 1 is not YAML"),
         ("roles: {a: {nodes: n[1-2]}}", None, "quote a host list"),
+        ("```yaml\nroles: {}", None, "remove the Markdown fence"),
+        ("name:\xa0x\nroles: {}", None, "line 1 has a no-break space"),
         ("a: 1\n---\nb: 2", None, "holds 2 YAML documents"),
         ("name: !!python/object/apply:os.getcwd []", "name", "is not supported"),
         ("name: &loop [*loop]", "name[0]", "has no finished anchor"),

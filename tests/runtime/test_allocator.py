@@ -16,12 +16,11 @@ def real_slots(requests):
 
     def outcome():
         entry = ray.util.placement_group_table(group)
-        return entry["state"] == "CREATED" or entry["stats"]["scheduling_attempt"] > 3
+        return (entry["state"] == "CREATED" or entry["stats"]["scheduling_attempt"] > 3) and entry["state"]
 
-    live.eventually(outcome)
     tell = ray.remote(num_cpus=0, max_calls=0)(lambda: tuple(sorted(map(int, ray.get_gpu_ids()))))
     slots = None
-    if group.wait(0):
+    if live.eventually(outcome) == "CREATED":
         slots = [
             ray.get(tell.options(num_gpus=for_ray(units), scheduling_strategy=live.inside(group, index)).remote())
             for index, units in enumerate(requests)

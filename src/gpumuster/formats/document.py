@@ -46,7 +46,9 @@ def read_document(path: Path) -> Any:
         # YAML's parser can say where the duplicate is.
         _read_yaml(text.replace("\t", " "))
         raise
-    except ValueError:
+    except ValueError as error:
+        if path.suffix == ".json" and isinstance(error, json.JSONDecodeError) and text.strip():
+            raise InputError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from None
         return _read_yaml(text)
     _check_nesting(document)
     return document
@@ -95,9 +97,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
         return f"is not YAML or JSON: {error.problem}"
     if "nesting" in str(error.problem):
         return _too_deep().cause
-    found = text[mark.index : mark.index + 1]
-    hints = {"\t": "; YAML is indented with spaces, not tabs", "[": "; inside { } or [ ], quote a host list"}
-    return f"line {mark.line + 1}, column {mark.column + 1} is not YAML: {error.problem}{hints.get(found, '')}"
+    hints = {
+        "\t": "; YAML is indented with spaces, not tabs",
+        "[": "; inside { } or [ ], quote a host list",
+        "`": "; remove the Markdown fence",
+    }
+    hint = hints.get(text[mark.index : mark.index + 1], "")
+    if (space := text.find("\xa0")) >= 0 and not hint:
+        hint = "; line {} has a no-break space, which YAML takes for a letter".format(text.count("\n", 0, space) + 1)
+    return f"line {mark.line + 1}, column {mark.column + 1} is not YAML: {error.problem}{hint}"
 
 
 class _Builder:

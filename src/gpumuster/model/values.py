@@ -113,13 +113,13 @@ def text(value: str | float) -> str:
 
 
 def name(value: str) -> str:
-    written = text(value)
-    if not written.strip():
+    written = text(value).strip()
+    if not written:
         raise InputError("is empty")
     if len(written) > limits.NAME_LENGTH:
         raise InputError(f"a name has at most {limits.NAME_LENGTH} characters")
-    if not written.isprintable():
-        raise InputError(f"{written!r} holds a control character")
+    if words.printable(written) != written:
+        raise InputError(f"{written!r} holds a control character or an invisible one")
     return written
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import warnings
 from typing import Any
 
 import ray
@@ -31,7 +32,10 @@ def connect(address: str | None, *, quiet: bool = False, runtime_env: dict[str, 
     _knock(str(address))
     hushed = {"logging_level": logging.ERROR, "log_to_driver": False} if quiet else {}
     try:
-        ray.init(address=address, runtime_env=runtime_env, **hushed)
+        with warnings.catch_warnings():
+            if quiet:
+                warnings.simplefilter("ignore", FutureWarning)
+            ray.init(address=address, runtime_env=runtime_env, **hushed)
     except RuntimeEnvSetupError as error:
         raise ClusterError(f"Ray could not ship the working directory: {error}") from None
     except Exception as error:  # Ray raises all kinds here, from ValueError to its own
