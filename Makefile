@@ -3,11 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test lint
 
-# The first job does not fit, and `plan` says so with status 1.
 demo: .venv
-	$(BIN)/muster plan examples/too-wide.yaml --cluster examples/cluster.yaml || test $$? -eq 1
-	@echo
-	$(BIN)/muster run examples/job.yaml --local examples/cluster.yaml --working-dir examples
+	$(BIN)/python examples/demo.py
 
 test: .venv
 	$(BIN)/pytest

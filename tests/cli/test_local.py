@@ -3,17 +3,14 @@
 import importlib.util
 import json
 import os
-import re
-import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests import live
 from tests.cli.test_run import EXAMPLES, MUSTER, environments, muster
-
-ROOT = EXAMPLES.parent
 
 
 @pytest.fixture
@@ -24,12 +21,11 @@ def env(tmp_path):
 
 
 def test_the_demo_refuses_one_job_and_runs_another(env):
-    recipe = re.findall(r"\$\(BIN\)/muster ([^|\n]*)", (ROOT / "Makefile").read_text())
-    refused, ran = (muster(*shlex.split(line), cwd=ROOT, env=env) for line in recipe)
-    assert (refused.returncode, ran.returncode) == (1, 0), ran.stderr
-    assert "unknown_topology" in refused.stdout and "Held by embedder" in refused.stdout
-    assert "b2  rack-b  0:(embedder 0.6)" in ran.stderr
-    assert ran.stdout.count("met 4 ranks") == ran.stdout.count("add up to 6") == 8
+    done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "unknown_topology: " in done.stdout and "Held by embedder" in done.stdout
+    assert "b2  rack-b  0:(embedder 0.6)" in done.stderr
+    assert done.stdout.count("met 4 ranks") == done.stdout.count("add up to 6") == 8
     assert list(Path(env["HOME"]).iterdir()) == []
 
 

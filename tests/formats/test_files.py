@@ -20,7 +20,10 @@ def test_words_that_yaml_would_turn_into_other_things_stay_as_written(write):
         write("""
 name: 010
 exclude_nodes: [007, 1e3]
-runtime_env: {env_vars: {A: no}, pip: {packages: [1.10], pip_check: false, pip_version: 23.10}, config: {setup_timeout_seconds: 60}}
+runtime_env:
+  env_vars: {A: no}
+  pip: {packages: [1.10], pip_check: false, pip_version: 23.10}
+  config: {setup_timeout_seconds: 60}
 roles:
   no: {ranks: 1e1, stack: no, service: yes, gpu_model: 4090, labels: {spot: no, version: [1.10, 0x1F]}}
   1:

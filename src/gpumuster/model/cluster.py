@@ -245,6 +245,8 @@ class Cluster:
         gpus = sum(node.gpus for node in self.nodes)
         if gpus > limits.GPUS:
             raise InputError(f"{gpus:,} GPUs in all are past the limit of {limits.GPUS:,}", "nodes")
+        if len(self.nodes) + sum(entry.count for entry in self.scalable) > limits.NODES:
+            raise InputError(f"takes the number of nodes past the limit of {limits.NODES:,}", "scalable")
         for name, times in Counter(entry.name for entry in self.scalable).items():
             if times > 1:
                 raise InputError(f"there are {times} entries named {name!r}", "scalable")

@@ -17,6 +17,8 @@ from gpumuster.planning.tree import Tree
 # Of the units that could hold a gang with `together`, this many that do are compared.
 _UNITS_COMPARED = 16
 _RANKING_STEPS = 40_000_000
+# Ranking several roles is much harder than ranking one, and need only be as good as the budget allows.
+_VARIABLES_FOR_RANKING_ROLES = 1_500
 
 
 def verdict_budget() -> Budget:
@@ -24,7 +26,7 @@ def verdict_budget() -> Budget:
 
 
 def ranking_budget() -> Budget:
-    return Budget(variables=3_000, branches=2_000, seconds=5)
+    return Budget(variables=20_000, branches=2_000, seconds=5)
 
 
 @dataclass
@@ -127,6 +129,8 @@ class Search:
         span = span_of(outcome, self.levels)
         if span == supply.least_span(self.levels):
             return outcome
+        if len(job.batches) > 1:
+            self.ranking.variables = _VARIABLES_FOR_RANKING_ROLES
         better = exact.solve(job, hosts, self.levels, self.ranking, ranked=True)
         return better if not isinstance(better, str) and span_of(better, self.levels) < span else outcome
 

@@ -140,7 +140,7 @@ class Wording:
         what = f"GPUs with no known {level}" if level in IN_NODE else f"no known {level}"
         sentences = [
             self._wish(rule),
-            f"{_hosts(unlabelled)} {has} room but {what}, and unknown is not a value: they are in no unit{hint or '.'}",
+            f"{_hosts(unlabelled)} {has} room but {what}, and unknown counts as none{hint or '.'}",
         ]
         return self._cause("unknown_topology", sentences, rule.roles, unlabelled, [])
 

@@ -22,7 +22,8 @@ _GRACE_OTHERWISE = 0.5
 
 
 def main() -> None:
-    lifeline, report = int(sys.argv[1]), int(sys.argv[2])
+    # `select` takes only low descriptors, and a busy launcher's may be high.
+    lifeline, report = os.dup(int(sys.argv[1])), int(sys.argv[2])
     # An exiting Ray worker kills its direct children, which must not include the one who cleans up.
     if os.fork():
         os._exit(0)

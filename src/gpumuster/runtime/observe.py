@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import ray
 
@@ -54,14 +54,14 @@ class Observer:
         self._warned: set[str] = set()
         self._last: tuple[Gang, View, Plan] | None = None
 
-    def plan(self, gang: Gang) -> tuple[Plan, View]:
+    def plan(self, gang: Gang, planner: Callable[[Gang, Cluster], Plan] = plan) -> tuple[Plan, View]:
         """Plan on the cluster as it is, probing only what the answer depends on."""
         if self._last is None:
             notes.clear_dead()
         while True:
             view = self.look()
             if self._last is None or self._last[:2] != (gang, view):
-                self._last = gang, view, plan(gang, view.cluster)
+                self._last = gang, view, planner(gang, view.cluster)
             if not self._learn_more(self._last[2], view):
                 return self._last[2], view
 
