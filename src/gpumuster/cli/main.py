@@ -77,8 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MusterError as error:
         _report(error, as_json="--json" in own)
         return run.OWN_FAILURE if is_run else _BAD_INPUT if isinstance(error, InputError) else _UNREACHABLE
-    except KeyboardInterrupt as interrupt:
-        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has left. Python would complain of it again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import signal
 import sys
 from dataclasses import dataclass
@@ -107,7 +108,11 @@ def main(arguments: argparse.Namespace) -> int:
         prepare_log_dir(arguments.log_dir, request.gang)
     if request.local:
         keep_ray_on_loopback()
-    plan, result = _run(request, arguments)
+    received: list[int] = []
+    try:
+        plan, result = _run(request, arguments, received)
+    except KeyboardInterrupt:
+        return 128 + next(iter(received), signal.SIGINT)
     errors = Terminal(sys.stderr)
     if rank := result.failed:
         where = f"{rank.node}{' GPU ' + words.ranges(rank.gpus) if rank.gpus else ''}"
@@ -126,7 +131,7 @@ def main(arguments: argparse.Namespace) -> int:
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
-def _run(request: _Request, arguments: argparse.Namespace) -> tuple[Plan, Result]:
+def _run(request: _Request, arguments: argparse.Namespace, received: list[int]) -> tuple[Plan, Result]:
     # Late: Ray reads the loopback settings when it is imported, and bad input should not wait for that.
     from gpumuster.runtime import launch, local
     from gpumuster.runtime.connect import connect
@@ -155,7 +160,7 @@ def _run(request: _Request, arguments: argparse.Namespace) -> tuple[Plan, Result
         # Only now: Ray installs a SIGTERM handler of its own when it starts.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, _interrupt)
+                signal.signal(number, functools.partial(_interrupt, received))
         placement = stack.enter_context(
             place(
                 gang,
@@ -173,5 +178,7 @@ def _run(request: _Request, arguments: argparse.Namespace) -> tuple[Plan, Result
         return placement.plan, result
 
 
-def _interrupt(number: int, _: Any) -> None:
-    raise KeyboardInterrupt(number)
+def _interrupt(received: list[int], number: int, _: Any) -> None:
+    # Noted apart, since Ray replaces an interrupt that comes during one of its calls with its own.
+    received.append(number)
+    raise KeyboardInterrupt
