@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import gpumuster as gm
@@ -12,6 +14,15 @@ SHARED_CLUSTER = [
     {"name": "rack[1-2]", "gpus": 2, "topology": {"nvlink_domain": "rack-a"}},
     {"name": "wide", "gpus": 4},
 ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Tests skip where torch, a C compiler or the corpus is absent. In CI they must not."""
+    report = yield
+    if report.skipped and os.environ.get("GPUMUSTER_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_the_public_api():
     live = {"place", "wait", "Placement", "Rank"}
     offline = {"plan", "load_gang", "load_cluster", "Gang", "Role", "Cluster", "Node", "Plan", "Cause"}
-    errors = {"MusterError", "InputError", "ClusterError", "PlacementError"}
+    offline |= {"discover", "Discovery"}
+    errors = {"MusterError", "InputError", "ClusterError", "DiscoveryError", "PlacementError"}
     assert set(gm.__all__) == live | offline | errors
     assert all(getattr(gm, name).__doc__ for name in gm.__all__)
     assert all(issubclass(getattr(gm, name), gm.MusterError) for name in errors)

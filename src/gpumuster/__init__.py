@@ -5,7 +5,7 @@ import typing as _typing
 
 from gpumuster.formats.files import load_cluster, load_gang
 from gpumuster.model.cluster import Cluster, Node
-from gpumuster.model.errors import ClusterError, InputError, MusterError, PlacementError
+from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 from gpumuster.model.gang import Gang, Role
 from gpumuster.model.plan import Cause, Plan
 from gpumuster.planning.planner import plan
@@ -14,6 +14,8 @@ __all__ = [
     "Cause",
     "Cluster",
     "ClusterError",
+    "Discovery",
+    "DiscoveryError",
     "Gang",
     "InputError",
     "MusterError",
@@ -23,6 +25,7 @@ __all__ = [
     "Plan",
     "Rank",
     "Role",
+    "discover",
     "load_cluster",
     "load_gang",
     "place",
@@ -31,17 +34,26 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from gpumuster.discovery.probe import discover
+    from gpumuster.discovery.report import Discovery
     from gpumuster.runtime.pending import wait
     from gpumuster.runtime.place import place
     from gpumuster.runtime.placement import Placement, Rank
 else:
-    # These need Ray, which takes a second to import.
-    _LIVE = {"place": "place", "wait": "pending", "Placement": "placement", "Rank": "placement"}
+    # Imported on first use. Most of them need Ray, which takes a second.
+    _LATE = {
+        "place": "runtime.place",
+        "wait": "runtime.pending",
+        "Placement": "runtime.placement",
+        "Rank": "runtime.placement",
+        "discover": "discovery.probe",
+        "Discovery": "discovery.report",
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in _LIVE:
+        if name not in _LATE:
             raise AttributeError(f"module 'gpumuster' has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"gpumuster.runtime.{_LIVE[name]}"), name)
+        return getattr(_importlib.import_module(f"gpumuster.{_LATE[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

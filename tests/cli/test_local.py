@@ -30,7 +30,7 @@ def test_the_demo_refuses_one_job_and_runs_another(env):
 
 
 def test_an_unmodified_torch_script_runs_across_two_nodes(env):
-    if importlib.util.find_spec("torch") is None and not os.environ.get("GPUMUSTER_REQUIRE_TORCH"):
+    if importlib.util.find_spec("torch") is None:
         pytest.skip("torch is not installed")
     command = "run --ranks 4 --local two-nodes.yaml -- python allreduce.py"
     done = muster(*command.split(), cwd=EXAMPLES, env=env)

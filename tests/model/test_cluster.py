@@ -16,6 +16,8 @@ from gpumuster.model import hostlists
         ({"devices": [0, 0]}, "devices: GPU 0 appears twice"),
         ({"devices": [7]}, "devices: there is no GPU 7"),
         ({"nvlink": [[0, 1], [1]]}, "nvlink: GPU 1 appears twice"),
+        ({"links": ["X NV2", "NV2 Y"]}, "links[1]: expected 2 links"),
+        ({"links": ["X"]}, "links: has 1 rows, and so none for GPU 1"),
         ({"numa": [0, 1]}, "numa[0]: expected a list"),
         ({"topology": {"node": "x"}}, "topology.node: is a level that comes from the node's own fields"),
         ({"used": [{"gpu": {0: 1}}]}, "used[0].by: is required"),

@@ -49,6 +49,8 @@ def refusal(**fields):
         ({"spread": {"numa": 1}}, "spread.numa: lies inside a node"),
         ({"gpu": 2, "consecutive": 2}, "consecutive: is for 'gpu' above 0 and up to 1"),
         ({"gpu": 0, "together": {"numa": 1}}, "together.numa: is a group of GPUs"),
+        ({"bind": "cores"}, "bind: expected 'numa'"),
+        ({"bind": "numa", "gpu": 0}, "bind: follows a rank's GPU"),
         ({"stack": "maybe"}, "stack: expected true or false"),
         ({"visible": "all"}, "visible: expected 'role' or 'own'"),
         ({"command": []}, "command: is empty"),

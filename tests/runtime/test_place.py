@@ -128,8 +128,6 @@ def test_a_wait_explains_itself_holds_nothing_and_ends_when_the_holder_leaves(ca
 
 
 def test_a_wait_on_never_ends_when_a_node_joins_and_its_devices_are_read(cluster, caplog):
-    from gpumuster.runtime import observe
-
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(gm.place, gm.Role(ranks=2, gpu=0.6, labels={"pool": "late"}), timeout=120)
         live.eventually(lambda: caplog.messages)
@@ -137,7 +135,6 @@ def test_a_wait_on_never_ends_when_a_node_joins_and_its_devices_are_read(cluster
         cluster.add_node(gm.Node(name="late", gpus=8, devices=[5, 3], labels={"pool": "late"}))
         try:
             waiting.result().release()
-            observe.visible_devices.clear()
             with gm.place(gm.Role(ranks=2, gpu=0.6, nodes="late"), timeout=60) as placement:
                 assert live.where_actors_land(placement["main"]) == places(placement["main"])
                 assert [(rank.gpus, rank.ordinals) for rank in placement["main"]] == [((3,), (1,)), ((5,), (0,))]

@@ -1,7 +1,11 @@
 import pytest
 
 import gpumuster as gm
-from gpumuster.runtime import topology
+from gpumuster.runtime import labels, topology
+from gpumuster.runtime.hardware import Answer, Facts
+from gpumuster.runtime.topology import Sources
+
+UUIDS = {f"GPU-{index}{index}": index for index in range(8)} | {"MIG-a": 0, "MIG-b": 0, "MIG-c": 1, "MIG-d": 1}
 
 
 def ray_node(node_id="a" * 56, host="box", labels=None, **resources):
@@ -13,27 +17,34 @@ def ray_node(node_id="a" * 56, host="box", labels=None, **resources):
     }
 
 
-def describe(node, stated=None, visible=None):
-    return topology.describe(node, "box", stated and gm.Node(name="box", **stated), visible)
+def sources(node, /, stated=None, name="box", **probed):
+    return Sources(node, name, stated and gm.Node(name=name, **stated), Facts(**probed) if probed else None)
+
+
+def describe(*arguments, **probed):
+    return sources(*arguments, **probed).describe()
 
 
 def test_names_come_from_the_label_then_the_host_and_are_unique():
-    nodes = [
-        ray_node("1" * 56, labels={"muster/name": "n1"}),
-        ray_node("2" * 56),
-        ray_node("3" * 56),
-        ray_node("4" * 56, "solo"),
-    ]
+    named = ray_node("1" * 56, labels={"muster/name": "n1"})
+    nodes = [named, ray_node("2" * 56), ray_node("3" * 56), ray_node("4" * 56, "solo")]
     assert list(topology.node_names(nodes).values()) == ["n1", "box-22222222", "box-33333333", "solo"]
 
 
+def test_a_file_may_know_a_node_by_its_short_host_name():
+    stated = {"srv1": gm.Node(name="srv1")}
+    assert topology.entry_for(ray_node(host="srv1.cluster"), "srv1.cluster-aaaaaaaa", stated) is stated["srv1"]
+
+
 def test_the_domain_comes_from_the_first_source_that_knows():
-    labels = {"muster/nvlink_domain": "ours", "ray.io/gpu-domain": "rays", "nvidia.com/gpu.clique": "clique"}
-    found = [describe(ray_node(labels=labels), {"topology": {"nvlink_domain": "file"}}).topology["nvlink_domain"]]
-    for key in [*labels, None]:
-        found.append(describe(ray_node(labels=labels, nvlink_domain_nemo=1)).topology["nvlink_domain"])
-        labels[key or "other"] = "unknown"
-    assert found == ["file", "ours", "rays", "clique", "nemo"]
+    given = {"muster/nvlink_domain": "ours", "ray.io/gpu-domain": "rays", "nvidia.com/gpu.clique": "clique"}
+    node, probed = ray_node(labels=given, nvlink_domain_nemo=1), {"gpus": 4, "topology": {"nvlink_domain": "probed"}}
+    found = [describe(node, {"topology": {"nvlink_domain": "file"}}, node=probed)]
+    for key in list(given):
+        found.append(describe(node, node=probed))
+        given[key] = "unknown"
+    found += [describe(node, node=probed), describe(node)]
+    assert [each.topology["nvlink_domain"] for each in found] == ["file", "ours", "rays", "clique", "probed", "nemo"]
 
 
 @pytest.mark.parametrize(
@@ -51,33 +62,58 @@ def test_a_placeholder_is_no_domain(node):
 
 
 def test_levels_rank_and_model_come_from_labels_and_resources():
-    node = describe(
-        ray_node(labels={"muster/spine": "s1", "muster/name": "x", "ray.io/accelerator-type": "H100"}, topo_rank=7)
-    )
-    assert (node.topology, node.topo_rank, node.gpu_model) == ({"spine": "s1"}, 7, "H100")
+    given = {"muster/spine": "s1", "muster/name": "x", "ray.io/accelerator-type": "H100", "muster/gpu_memory": "lots"}
+    node = describe(ray_node(labels=given, topo_rank=7))
+    assert (node.topology, node.topo_rank, node.gpu_model, node.gpu_memory) == ({"spine": "s1"}, 7, "H100", None)
+
+
+def test_facts_survive_being_labels():
+    fields = {"gpu_memory": "81920MiB", "nvlink": [[0, 1, 3], [2, 4]], "numa": [[0, 1, 2, 3]], "unhealthy": [0, 2, 3]}
+    written = labels.to_labels({**fields, "gpu_model": "MI (300) [X]", "topology": {"nvlink_domain": "d.0"}})
+    assert labels.from_labels(written) == {**fields, "gpu_model": "MI-300-X"}
+    assert describe(ray_node(labels=written)).topology == {"nvlink_domain": "d.0"}
+
+
+def test_a_gpu_is_unhealthy_if_any_source_says_so():
+    node = ray_node(labels={"muster/unhealthy": "1"})
+    assert describe(node, {"gpus": 4, "unhealthy": [0]}, node={"gpus": 4, "unhealthy": [3]}).unhealthy == (0, 1, 3)
+
+
+def test_a_probe_that_fails_does_not_make_a_sick_gpu_well():
+    facts = Answer(None, None, "timed out").facts(Facts(visible=["1"], node={"gpus": 2, "unhealthy": [1]}))
+    assert (facts.node["unhealthy"], facts.visible, facts.error) == ([1], ["1"], "timed out")
 
 
 @pytest.mark.parametrize(
-    ("stated", "visible", "devices"),
+    ("stated", "probed", "devices"),
     [
-        (None, None, (0, 1, 2, 3)),
-        (None, ["7", "5", "4", "6", "1"], (7, 5, 4, 6)),
-        (None, ["GPU-a", "GPU-b", "GPU-c", "GPU-d"], (0, 1, 2, 3)),
-        ({"gpus": 8, "devices": [4, 5, 6, 7]}, ["GPU-a", "GPU-b", "GPU-c", "GPU-d"], (4, 5, 6, 7)),
-        ({"gpus": 8}, ["4", "5", "6", "7"], (4, 5, 6, 7)),
+        (None, {}, (0, 1, 2, 3)),
+        (None, {"visible": ["7", "5", "4", "6", "1"]}, (7, 5, 4, 6)),
+        (None, {"visible": ["GPU-77", "2", "GPU-0", "GPU-55"], "uuids": UUIDS, "node": {"gpus": 8}}, (7, 2, 0, 5)),
+        (None, {"visible": ["GPU-a", "GPU-b", "GPU-c", "GPU-d"]}, (0, 1, 2, 3)),
+        ({"gpus": 8, "devices": [4, 5, 6, 7]}, {"visible": ["GPU-a", "GPU-b", "GPU-c", "GPU-d"]}, (4, 5, 6, 7)),
+        ({"gpus": 8}, {"visible": ["4", "5", "6", "7"]}, (4, 5, 6, 7)),
     ],
 )
-def test_devices_are_those_that_the_raylet_was_given(stated, visible, devices):
-    assert describe(ray_node(), stated, visible).devices == devices
+def test_devices_are_those_that_the_raylet_was_given(stated, probed, devices):
+    assert describe(ray_node(), stated, **probed).devices == devices
 
 
-def test_mixed_sources_and_a_file_that_does_not_match_are_warned_of():
-    nodes = {"1": ray_node("1", labels={"ray.io/gpu-domain": "a"}), "2": ray_node("2", nvlink_domain_a=1)}
-    names = {"1": "n1", "2": "n2"}
-    no_match, mixed = topology.doubts(nodes, names, {"1": None, "2": None}, {})
+def test_mig_devices_take_their_gpus_health_but_not_its_memory_or_links():
+    whole = {"gpus": 2, "unhealthy": [1], "gpu_memory": "80GiB", "nvlink": [[0, 1]]}
+    node = describe(ray_node(), visible=["MIG-a", "MIG-b", "MIG-c", "MIG-d"], uuids=UUIDS, node=whole)
+    assert (node.devices, node.unhealthy, node.gpu_memory, node.nvlink) == ((0, 1, 2, 3), (2, 3), None, ())
+
+
+def test_sources_that_are_missing_or_disagree_are_warned_of():
+    nodes = [
+        sources(ray_node(labels={"ray.io/gpu-domain": "a"}), name="n1"),
+        sources(ray_node(nvlink_domain_a=1), name="n2", error="it timed out"),
+    ]
+    no_match, mixed, failed = topology.doubts(nodes, has_file=True)
     assert "names none of the cluster's nodes, which are n[1-2]" in no_match
     assert "nvlink_domain_* resources for n2; the label ray.io/gpu-domain for n1" in mixed
-    stated = gm.Node(name="n1", gpus=8, nvlink=[[0, 1]])
-    (count,) = topology.doubts({"1": nodes["1"]}, names, {"1": stated}, {"1": None})
-    assert "disagree on the number of GPUs on n1" in count
-    assert topology.describe(nodes["1"], "n1", stated, None).nvlink == ()
+    assert failed.startswith("Probing n2 failed") and failed.endswith("it timed out")
+    larger = sources(ray_node(), {"gpus": 8, "nvlink": [[0, 1]]}, visible=None)
+    assert "cannot be matched" in next(topology.doubts([larger], has_file=True))
+    assert larger.describe().nvlink == ()

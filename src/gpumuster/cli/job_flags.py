@@ -1,7 +1,6 @@
 """Flags that stand in for a job file with one role."""
 
 import argparse
-import re
 
 from gpumuster.formats.files import load_gang
 from gpumuster.model import values
@@ -26,11 +25,11 @@ _FIELDS = {
     "prefer": ("LEVEL=N", "like --together, but never the reason for a refusal"),
     "spread": ("LEVEL=N", "at most N ranks in one unit of the level"),
     "consecutive": ("N", "each run of N ranks on GPUs that follow one another"),
+    "bind": ("TO", "`numa` ties each rank's CPUs and memory to its GPU's NUMA node"),
     "env": ("NAME=VALUE", "a variable for each rank"),
     "visible": ("WHICH", "the GPUs that a rank sees: `role` (default) or `own`"),
 }
 _GANG_FIELDS = ("name", "exclusive", "exclude_nodes")
-_DURATION = re.compile(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+)(ms|s|m|h|)")
 
 
 def _flag(field: str) -> str:
@@ -81,10 +80,3 @@ def _pairs(written: list[str]) -> dict[str, str]:
             raise InputError("appears twice", key)
         pairs[key] = value
     return pairs
-
-
-def seconds(duration: str) -> float:
-    match = _DURATION.fullmatch(duration.strip())
-    if match is None:
-        raise values.expected("a duration such as 10s, 500ms or 5m", duration)
-    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)

@@ -9,14 +9,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpumuster.cli import plan, run
+from gpumuster.cli import discover, doctor, plan, run, start
 from gpumuster.cli.terminal import Terminal, print_json
 from gpumuster.model import words
-from gpumuster.model.errors import InputError, MusterError, PlacementError
+from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 
-_COMMANDS = {"plan": plan, "run": run}
+_COMMANDS = {"plan": plan, "run": run, "discover": discover, "start": start, "doctor": doctor}
 _BAD_INPUT = 2
-_UNREACHABLE = 3
+# Each error's code in JSON, and its exit status.
+_ERRORS: dict[type[MusterError], tuple[str, int]] = {
+    InputError: ("bad_input", _BAD_INPUT),
+    ClusterError: ("cluster", 3),
+    DiscoveryError: ("discovery_failed", 1),
+    PlacementError: ("not_placed", 1),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,14 +39,6 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
-        command.add_argument(
-            "--address",
-            metavar="HOST:PORT",
-            help="the Ray cluster (default: RAY_ADDRESS, else the one on this machine)",
-        )
-        command.add_argument(
-            "--topology", metavar="FILE", help="a cluster file that says what Ray does not know about its nodes"
-        )
         command.add_argument("--json", action="store_true", help="print one JSON document; all else goes to stderr")
     return parser, commands
 
@@ -55,8 +53,13 @@ def _dispatch(own: list[str], command: list[str]) -> int:
             f"there is no command {own[0]!r}{words.did_you_mean(own[0], commands) or '; see `muster --help`'}"
         )
     arguments, unknown = parser.parse_known_args(own)
-    if unknown and not unknown[0].startswith("-") and arguments.subcommand == "run":
-        raise InputError(f"unexpected {unknown[0]!r}; the command to run goes after `--`")
+    takes_more = {"run": "the command to run goes", "start": "the arguments of `ray start` go"}.get(
+        arguments.subcommand
+    )
+    if unknown and takes_more and (arguments.subcommand == "start" or not unknown[0].startswith("-")):
+        raise InputError(f"unexpected {unknown[0]!r}; {takes_more} after `--`")
+    if command and not takes_more:
+        raise InputError(f"`{arguments.subcommand}` takes nothing after `--`")
     if unknown:
         flags = re.findall(r"--[a-z-]+", commands.get(arguments.subcommand, parser).format_help())
         raise InputError(f"unknown argument {unknown[0]!r}{words.did_you_mean(unknown[0], flags)}")
@@ -75,8 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _dispatch(own, command)
         sys.stdout.flush()
     except MusterError as error:
-        _report(error, as_json="--json" in own)
-        return run.OWN_FAILURE if is_run else _BAD_INPUT if isinstance(error, InputError) else _UNREACHABLE
+        _report(error, own)
+        return run.OWN_FAILURE if is_run else _ERRORS[type(error)][1]
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -99,17 +102,12 @@ def _log_to_stderr() -> None:
     logger.setLevel(logging.WARNING)
 
 
-def _report(error: MusterError, *, as_json: bool) -> None:
-    if not as_json:
-        terminal = Terminal(sys.stderr)
-        terminal.print(
-            f"{terminal.paint('muster:', 'red')} " + "\n".join(map(words.printable, str(error).splitlines()))
-        )
+def _report(error: MusterError, arguments: Sequence[str]) -> None:
+    if "--json" not in arguments:
+        Terminal(sys.stderr).complain(str(error))
         return
-    details = {"code": "cluster", "text": str(error), "file": None, "field": None}
-    if isinstance(error, InputError):
-        details.update(code="bad_input", file=error.file, field=error.field)
-    if isinstance(error, PlacementError):
-        print_json({**error.plan.to_dict(), "error": {**details, "code": "not_placed"}})
-    else:
-        print_json({"version": 1, "error": details})
+    document: dict[str, object] = error.plan.to_dict() if isinstance(error, PlacementError) else {"version": 1}
+    if arguments[0] in ("discover", "start"):
+        document["gpus"] = None
+    place = {name: getattr(error, name, None) for name in ("file", "field")}
+    print_json({**document, "error": {"code": _ERRORS[type(error)][0], "text": str(error), **place}})

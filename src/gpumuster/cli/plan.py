@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from gpumuster.cli import cluster_flags
 from gpumuster.cli.render import show_plan
 from gpumuster.cli.terminal import Terminal, print_json
 from gpumuster.formats.files import load_cluster, load_gang
@@ -16,11 +17,10 @@ from gpumuster.planning.planner import plan
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB", help="the job file")
     parser.add_argument("--cluster", metavar="FILE", help="plan against this cluster file instead of the live cluster")
+    cluster_flags.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.command:
-        raise InputError("`plan` runs nothing, so it takes no command after `--`")
     gang = load_gang(arguments.job)
     if arguments.cluster is None:
         planned, cluster = _live(gang, arguments)

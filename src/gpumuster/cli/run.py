@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpumuster.cli import job_flags
+from gpumuster.cli import cluster_flags, job_flags
 from gpumuster.cli.rank_output import RankOutput, log_file, prepare_log_dir
 from gpumuster.cli.render import show_plan
 from gpumuster.cli.terminal import Terminal, print_json
-from gpumuster.formats.files import load_cluster
+from gpumuster.formats.files import load_cluster, load_topology, naming
 from gpumuster.model import values, words
 from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import InputError
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-every", metavar="D", default="30s", help="how often to say why it waits (default 30s)")
     parser.add_argument("--working-dir", metavar="DIR", help="the folder to ship to the ranks (default .)")
     parser.add_argument("--log-dir", metavar="DIR", type=Path, help="also append each rank's output to a file here")
+    cluster_flags.add_arguments(parser)
     job_flags.add_arguments(parser)
 
 
@@ -64,7 +65,7 @@ class _Request:
         if arguments.local and arguments.address:
             raise InputError("starts a cluster of its own, so it cannot go with --address", "--local")
         local = None if arguments.local is None else load_cluster(arguments.local)
-        log_every = values.at("--log-every", job_flags.seconds, arguments.log_every)
+        log_every = values.at("--log-every", values.duration, arguments.log_every)
         if not log_every:
             raise InputError("must be above zero", "--log-every")
         return cls(
@@ -72,10 +73,10 @@ class _Request:
             commands=_commands(gang, arguments),
             working_dir=_working_dir(gang, arguments),
             local=local,
-            topology=local if arguments.topology is None else load_cluster(arguments.topology),
+            topology=local if arguments.topology is None else load_topology(arguments.topology),
             timeout=None
             if arguments.wait_timeout is None
-            else values.at("--wait-timeout", job_flags.seconds, arguments.wait_timeout),
+            else values.at("--wait-timeout", values.duration, arguments.wait_timeout),
             log_every=log_every,
         )
 
@@ -139,20 +140,16 @@ def _run(request: _Request, arguments: argparse.Namespace, received: list[int]) 
     from gpumuster.runtime.shipping import split_runtime_env
 
     gang, errors = request.gang, Terminal(sys.stderr)
-    try:
+    with naming(arguments.job):
         for_job, for_ranks = split_runtime_env(gang.runtime_env, request.working_dir, arguments.log_dir)
-    except InputError as error:
-        raise InputError(error.cause, error.field, arguments.job) from None
     output = RankOutput(
         gang, {"out": errors if arguments.json else Terminal(sys.stdout), "err": errors}, arguments.log_dir
     )
     with contextlib.ExitStack() as stack:
         env: dict[str, str] = {}
         if request.local:
-            try:
+            with naming(arguments.local):
                 cluster = local.LocalCluster(request.local, runtime_env=for_job)
-            except InputError as error:
-                raise InputError(error.cause, error.field, arguments.local) from None
             errors.print(f"muster: starting a local Ray cluster of {words.counted(len(request.local.nodes), 'node')}")
             env = stack.enter_context(cluster).rank_env
         else:

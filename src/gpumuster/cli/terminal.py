@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from gpumuster.model.words import printable
@@ -40,6 +41,14 @@ def columns(text: str) -> int:
     return sum(
         0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text
     )
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return indented lines with the cells in columns."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(columns, column)) for column in zip(*cells, strict=True)]
+    padded = ([cell + " " * (width - columns(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells)
+    return [("  " + "  ".join(row)).rstrip() for row in padded]
 
 
 def print_json(document: dict[str, Any]) -> None:

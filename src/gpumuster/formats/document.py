@@ -24,19 +24,23 @@ class Bare(str):
     __slots__ = ()
 
 
-def read_document(path: Path) -> Any:
-    """Return dicts, lists, None and scalars. YAML's scalars stay the text that was written."""
+def read_text(path: Path, most_bytes: int = limits.FILE_BYTES, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(limits.FILE_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
-    if len(raw) > limits.FILE_BYTES:
-        raise InputError(f"is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+    if len(raw) > most_bytes:
+        raise InputError(f"is larger than the limit of {most_bytes >> 20} MiB")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
     except UnicodeError:
         raise InputError("is not UTF-8 text") from None
+
+
+def parse_document(text: str, *, is_json: bool = False) -> Any:
+    """Return dicts, lists, None and scalars. YAML's scalars stay the text that was written."""
     try:
         # JSON is YAML too, but its own parser is ten times as fast, and takes tabs.
         document = json.loads(text, parse_float=Bare, parse_constant=Bare, object_pairs_hook=_unique)
@@ -47,7 +51,7 @@ def read_document(path: Path) -> Any:
         _read_yaml(text.replace("\t", " "))
         raise
     except ValueError as error:
-        if path.suffix == ".json" and isinstance(error, json.JSONDecodeError) and text.strip():
+        if is_json and isinstance(error, json.JSONDecodeError) and text.strip():
             raise InputError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from None
         return _read_yaml(text)
     _check_nesting(document)

@@ -1,41 +1,76 @@
 """Job files and cluster files."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpumuster.formats.document import Bare, read_document
+from gpumuster.formats import kubernetes, slurm
+from gpumuster.formats.document import Bare, parse_document, read_text
 from gpumuster.model import values
 from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import InputError
 from gpumuster.model.gang import Gang
 
+_FOREIGN_DOCUMENT = re.compile(r"""(^(- |  )|["{])topology"?: *["\w]|\b(items|kind)"?:""", re.MULTILINE)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def load_gang(path: str | os.PathLike[str]) -> Gang:
     """Read a job file, YAML or JSON. Raises InputError, which names the file and the field."""
-    return _load(path, _gang)
+    with naming(path):
+        return _gang(_fields(_document(read_text(Path(path)), path)))
 
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
     """Read a cluster file, YAML or JSON. Raises InputError, which names the file and the field."""
-    return _load(path, _cluster)
+    with naming(path):
+        return _cluster(_fields(_document(read_text(Path(path)), path)))
 
 
-def _load(path: str | os.PathLike[str], build: Callable[[dict[str, Any]], values.T]) -> values.T:
+def load_topology(path: str | os.PathLike[str]) -> Cluster:
+    """Read a cluster file, or one of Slurm's or Kubernetes' own, told apart by content."""
+    with naming(path):
+        text = read_text(Path(path))
+        return foreign_topology(text) or _cluster(_fields(_document(text, path)))
+
+
+def foreign_topology(text: str) -> Cluster | None:
+    """Return the nodes of a file of Slurm's or Kubernetes', or None if it is neither."""
+    if slurm.is_conf(text):
+        return slurm.read_conf(text)
+    if kubernetes.is_clique_table(text):
+        return kubernetes.read_clique_table(text)
+    if not _FOREIGN_DOCUMENT.search(text):
+        return None
+    document = parse_document(text)
+    if slurm.is_yaml(document):
+        return slurm.read_yaml(document)
+    return kubernetes.read_nodes(document) if kubernetes.is_nodes(document) else None
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Have errors in the block name this file."""
     try:
-        document = read_document(Path(path))
-        if not isinstance(document, dict):
-            raise values.expected("a mapping of fields", document)
-        # A newer file has fields that are unknown here; its version is the better complaint.
-        if document.get("version") is not None:
-            values.at("version", values.version, document["version"])
-        return build(document)
+        yield
     except InputError as error:
-        raise InputError(error.cause, error.field, os.fspath(path)) from None
+        raise InputError(error.cause, error.field, (path and os.fspath(path)) or None) from None
+
+
+def _document(text: str, path: str | os.PathLike[str]) -> Any:
+    return parse_document(text, is_json=Path(path).suffix == ".json")
+
+
+def _fields(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise values.expected("a mapping of fields", document)
+    # A newer file has fields that are unknown here; its version is the better complaint.
+    if document.get("version") is not None:
+        values.at("version", values.version, document["version"])
+    return document
 
 
 def _gang(document: dict[str, Any]) -> Gang:

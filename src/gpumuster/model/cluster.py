@@ -1,13 +1,14 @@
 """What a cluster has: nodes, their GPUs and links, and who holds what."""
 
 import copy
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
-from gpumuster.model import hostlists, limits, values, words
+from gpumuster.model import hostlists, limits, links, values, words
 from gpumuster.model.amounts import CPU, MEMORY, WHOLE, resource_units, to_units
 from gpumuster.model.errors import InputError
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NODE, is_known
@@ -39,6 +40,22 @@ def _groups(value: Sequence[Sequence[int]]) -> Groups:
     read = tuple(group for group in values.sequence(value, _indices) if group)
     _distinct([index for group in read for index in group])
     return read
+
+
+def _links(value: Sequence[str]) -> tuple[str, ...]:
+    return _checked_links(values.sequence(value, values.text)) if value != () else ()
+
+
+# A cluster has few kinds of node, and a matrix has many cells.
+@functools.lru_cache(maxsize=64)
+def _checked_links(written: tuple[str, ...]) -> tuple[str, ...]:
+    rows = [row.split() for row in written]
+    for index, row in enumerate(rows):
+        if len(row) != len(rows) or not all(map(links.is_link, row)):
+            raise InputError(f"expected {len(rows)} links as in `nvidia-smi topo -m`, such as X, NV4 or SYS").under(
+                index
+            )
+    return tuple(" ".join(row) for row in rows)
 
 
 def _shares(value: Mapping[int, float]) -> dict[int, float]:
@@ -102,6 +119,7 @@ class Node:
     topo_rank: int | None = attrs.field(default=None, converter=_topo_rank)
     nvlink: Groups = attrs.field(default=(), converter=_groups)
     numa: Groups = attrs.field(default=(), converter=_groups)
+    links: tuple[str, ...] = attrs.field(default=(), converter=_links)
     devices: tuple[int, ...] = attrs.field(
         default=attrs.Factory(lambda node: range(node.gpus), takes_self=True), converter=_indices
     )
@@ -135,6 +153,8 @@ def _check_indices(node: Node) -> None:
     if len(node.devices) == node.gpus:
         # `gpus` may count just the GPUs that Ray was given, whatever their indices.
         present.update(node.devices)
+    if node.links and len(node.links) <= max(node.devices, default=0):
+        raise InputError(f"has {len(node.links)} rows, and so none for GPU {max(node.devices)}", "links")
     mentions = {
         "devices": node.devices,
         "unhealthy": node.unhealthy,

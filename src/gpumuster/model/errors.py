@@ -3,6 +3,7 @@
 MusterError
 ├── InputError          a file or an argument is wrong
 ├── ClusterError        Ray cannot be reached, or fails at what it was asked
+├── DiscoveryError      probing GPUs failed, which is not the same as finding none
 └── PlacementError      the wait for a gang or a placement group ended without it
 """
 
@@ -41,6 +42,10 @@ class InputError(MusterError, ValueError):
 
 class ClusterError(MusterError):
     """Ray cannot be reached, or fails at what it was asked."""
+
+
+class DiscoveryError(MusterError):
+    """Probing a machine's GPUs failed, so it is unknown how many there are."""
 
 
 class PlacementError(MusterError):

@@ -99,6 +99,12 @@ def _visible(value: Literal["role", "own"]) -> Literal["role", "own"]:
     return "role" if value == "role" else "own"
 
 
+def _bind(value: Literal["numa"] | None) -> Literal["numa"] | None:
+    if value not in (None, "numa"):
+        raise values.expected("'numa'", value)
+    return None if value is None else "numa"
+
+
 @attrs.frozen(kw_only=True, field_transformer=values.located)
 class Role:
     """Ranks that ask for the same things. The fields are those of a role in a job file."""
@@ -125,8 +131,11 @@ class Role:
     env: dict[str, str] = attrs.field(factory=dict, converter=_env)
     visible: Literal["role", "own"] = attrs.field(default="role", converter=_visible)
     service: bool = attrs.field(default=False, converter=values.boolean)
+    bind: Literal["numa"] | None = attrs.field(default=None, converter=_bind)
 
     def __attrs_post_init__(self) -> None:
+        if self.bind and self.gpu == 0:
+            raise InputError("follows a rank's GPU, and this role has 'gpu: 0'", "bind")
         if self.gpu is not None and self.gpu_memory is not None:
             raise InputError("stands instead of 'gpu'; keep one, or use 'min_gpu_memory'", "gpu_memory")
         if self.gpu is None and self.gpu_memory is None:

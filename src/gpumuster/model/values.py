@@ -22,6 +22,7 @@ K = TypeVar("K")
 _NUMBER = re.compile(r"[+-]?([0-9]+(_[0-9]{3})*\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LEADING_ZERO = re.compile(r"[+-]?0[0-9]+")
 _SIZE = re.compile(r"(.*[0-9.]) *(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h|)")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 1e18
 
@@ -225,6 +226,14 @@ def gpu_size(value: int | str | None) -> int | None:
     if read == 0:
         raise InputError("must be above zero; leave it out instead")
     return read
+
+
+def duration(value: float | str) -> float:
+    """Return seconds."""
+    match = _DURATION.fullmatch(f"{value:f}" if isinstance(value, float) else text(value).strip())
+    if match is None:
+        raise expected("a duration such as 10s, 500ms or 5m", value)
+    return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)
 
 
 def resources(value: Mapping[str, float]) -> dict[str, float]:

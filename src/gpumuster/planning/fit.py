@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, combinations, islice
 
+from gpumuster.model import links
 from gpumuster.model.amounts import WHOLE
 from gpumuster.model.levels import NODE, NUMA, NVLINK
 from gpumuster.planning import rules
@@ -17,6 +18,8 @@ from gpumuster.planning.job import Batch, Run
 
 # Beyond this many groups of one level in a node, only the roomiest k are tried for each k.
 _GROUPS_TRIED_IN_FULL = 8
+# All that there are among 16 GPUs.
+_SETS_OF_GPUS_TRIED = math.comb(16, 8)
 
 Cost = tuple[int, int, int]  # NVLink groups, NUMA nodes, waste
 
@@ -27,6 +30,7 @@ class Fit:
     def __init__(self, batch: Batch, stock: Stock) -> None:
         self.batch = batch
         self.stock = stock
+        self._chosen: dict[int, list[Seat]] = {}
         shares = rules.shares_on(batch.group, batch.asks, stock)
         suitable = shares is not None and all(rules.suits_hardware(ask, stock) for ask in batch.asks)
         self.share = sum(shares or ())
@@ -171,7 +175,24 @@ class Fit:
         )
 
     def choose(self, count: int) -> list[Seat]:
-        return next(seats[:count] for _, seats in self.menu if len(seats) >= count)
+        """Return the cheapest seats for this many slots, and of those the best linked."""
+        if count not in self._chosen:
+            cheapest = next(seats[:count] for _, seats in self.menu if len(seats) >= count)
+            self._chosen[count] = self._best_linked(cheapest) if self.stock.links else cheapest
+        return self._chosen[count]
+
+    def _best_linked(self, seats: list[Seat]) -> list[Seat]:
+        rows, taken = [row.split() for row in self.stock.links], set(chain.from_iterable(seats))
+        kinds = {rows[one][other] for one, other in combinations(self.room, 2)}
+        if len(taken) < 2 or len(kinds) < 2:
+            return seats
+        sets = islice(combinations(self.room, len(taken)), _SETS_OF_GPUS_TRIED)
+        to_beat, span = links.score(rows, list(taken)), self._cost(taken)[:2]
+        scored = [(score, gpus) for gpus in sets if (score := links.score(rows, gpus)) > to_beat]
+        for _, gpus in sorted(scored, key=lambda entry: -entry[0]):
+            if self._cost(set(gpus))[:2] <= span and len(better := self._seats(list(gpus))) >= len(seats):
+                return better[: len(seats)]
+        return seats
 
     def after(self, seats: Sequence[Seat]) -> Stock:
         """Return what is left for the rest of the gang."""

@@ -23,6 +23,7 @@ class Stock:
     unhealthy: tuple[int, ...]
     nvlink: Groups
     numa: Groups
+    links: tuple[str, ...]
     gpu_model: str | None
     gpu_memory: int | None
     spare: Mapping[str, int]  # a resource without a limit is left out
@@ -89,6 +90,7 @@ def hosts_of(nodes: Iterable[Node], job: Job, *, idle: bool = False) -> list[Hos
             node.unhealthy,
             node.nvlink,
             node.numa,
+            node.links,
             node.gpu_model,
             node.gpu_memory,
             isinstance(node, Scalable) and node.unverified,
@@ -122,6 +124,7 @@ def _stock(node: Node, resources: Sequence[str]) -> Stock:
         unhealthy=node.unhealthy,
         nvlink=node.nvlink,
         numa=node.numa,
+        links=node.links,
         gpu_model=node.gpu_model,
         gpu_memory=node.gpu_memory,
         spare=_spare(node, resources),

@@ -6,6 +6,8 @@ import os
 import selectors
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,24 +30,30 @@ class Launcher:
         """Answer once the worker and its runtime environment are up."""
 
     def start(self, ranks: list[dict[str, Any]]) -> None:
-        """Start ranks, each given as `key`, `argv`, `env` and `ordinals`, the GPUs to show it in Ray's order."""
+        """Start ranks, each given as `key`, `argv`, `env`, `bind` and `ordinals`, the GPUs that it is to see."""
         inherited = {name: value for name, value in os.environ.items() if name != KEEP_VISIBLE_DEVICES}
         # `python` should be the one that Ray runs in, also when its environment was never activated.
         path, scripts = inherited.get("PATH", os.defpath), str(Path(sys.executable).parent)
         inherited["PATH"] = path if scripts in path.split(os.pathsep) else scripts + os.pathsep + path
-        given = [device.strip() for device in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()]
+        # On AMD, Ray reads HIP's variable, which overrides CUDA's.
+        variables = ["CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & inherited.keys())]
+        given = [device.strip() for device in inherited.get(variables[-1], "").split(",") if device.strip()]
         for rank in ranks:
             visible = ",".join(given[ordinal] if given else str(ordinal) for ordinal in rank["ordinals"])
-            env = {"PYTHONUNBUFFERED": "1", **inherited, **rank["env"], "CUDA_VISIBLE_DEVICES": visible}
-            self._start(rank["key"], {"argv": rank["argv"], "env": env})
+            env = {"PYTHONUNBUFFERED": "1", **inherited, **rank["env"], **dict.fromkeys(variables, visible)}
+            # A binding belongs to a thread and what it starts, so each rank gets a thread to spend.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._start, rank["key"], {"argv": rank["argv"], "env": env}, rank["bind"]).result()
 
-    def _start(self, key: Any, spec: dict[str, Any]) -> None:
+    def _start(self, key: Any, spec: dict[str, Any], bind: Callable[[], tuple[Any, str | None]] | None) -> None:
         lifeline, self._lifelines[key] = os.pipe()
         theirs = {}
         for kind in ("out", "err", "report"):
             ours, theirs[kind] = os.pipe()
             self._pipes.register(ours, selectors.EVENT_READ, (key, kind))
         try:
+            if bind and (problem := bind()[1]):
+                os.write(theirs["err"], f"muster: {problem}\n".encode())
             subprocess.run(
                 [sys.executable, "-I", "-S", "-c", self._supervisor_source, str(lifeline), str(theirs["report"])],
                 stdin=subprocess.DEVNULL,

@@ -19,7 +19,7 @@ from gpumuster.model.errors import ClusterError
 from gpumuster.model.gang import Gang
 from gpumuster.remote import launcher, supervisor
 from gpumuster.runtime import probes
-from gpumuster.runtime.placement import Placement, Rank, variables
+from gpumuster.runtime.placement import Placement, Rank, thread_binder, variables
 
 logger = logging.getLogger("gpumuster")
 
@@ -89,6 +89,7 @@ class Launch:
                         "argv": list(commands[name]),
                         "env": {**env, **variables(rank, sees_only_its_own=own)},
                         "ordinals": rank.ordinals if own else of_role,
+                        "bind": thread_binder(rank) if role.bind else None,
                     }
                     for rank in ranks
                 )

@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from gpumuster.model import limits
 from gpumuster.model.amounts import to_units
 from gpumuster.model.cluster import Cluster, Node, held
 from gpumuster.model.errors import ClusterError, InputError
-from gpumuster.runtime import janitor, observe, private
+from gpumuster.runtime import hardware, janitor, observe, private
 from gpumuster.runtime.bundles import Bundle, schedule
 from gpumuster.runtime.connect import connect
+from gpumuster.runtime.labels import LABEL_PREFIX, NAME_LABEL
 from gpumuster.runtime.loopback import environment
 from gpumuster.runtime.reserve import Reservation
-from gpumuster.runtime.topology import LABEL_PREFIX, NAME_LABEL
 
 # What stands for "no limit". They are only numbers to Ray.
 _AMPLE_CPU = 10_000
@@ -77,10 +78,12 @@ class LocalCluster:
             cleanup.enter_context(environment({"RAY_TMPDIR": str(self._home)}))
             self._ray = RayCluster()
             cleanup.callback(self._ray.shutdown)
-            for node in self._shape.nodes:
-                self.add_node(node)
+            node_ids = [self.add_node(node) for node in self._shape.nodes]
             cleanup.callback(ray.shutdown)
             connect(self.address, quiet=True, runtime_env=self._runtime_env)
+            # These nodes are what the file says, so this machine's own GPUs are never probed for them.
+            for node_id, node in zip(node_ids, self._shape.nodes, strict=True):
+                hardware.publish(node_id, hardware.Facts(visible=list(map(str, node.devices))))
             self._hold_what_is_used()
             self._cleanup = cleanup.pop_all()
         return self
@@ -92,7 +95,8 @@ class LocalCluster:
     def address(self) -> str:
         return str(self._ray.address)
 
-    def add_node(self, node: Node) -> None:
+    def add_node(self, node: Node, env: Mapping[str, str] | None = None) -> str:
+        """Start a node, with these variables set for its raylet, and return its id."""
         visible = [str(index) for index in node.devices] if node.devices != tuple(range(len(node.devices))) else None
         settings = {
             "HOME": str(self._home),
@@ -105,7 +109,7 @@ class LocalCluster:
         head = {} if self._nodes else {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
         levels = {LABEL_PREFIX + level: unit for level, unit in node.topology.items()}
         try:
-            with environment(settings):
+            with environment({**settings, **(env or {})}):
                 started = self._nodes[node.name] = self._ray.add_node(
                     num_cpus=_AMPLE_CPU if node.cpu is None else int(node.cpu),
                     num_gpus=len(node.devices),
@@ -119,7 +123,7 @@ class LocalCluster:
             raise ClusterError(f"could not start the local node {node.name}: {error}") from error
         for pid in private.agent_pids(started):
             print(pid, file=self._janitor.stdin, flush=True)
-        observe.visible_devices[started.node_id] = visible
+        return str(started.node_id)
 
     def remove_node(self, name: str) -> None:
         self._ray.remove_node(self._nodes.pop(name))

@@ -6,20 +6,22 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import ray
 
-from gpumuster.formats.files import load_cluster
-from gpumuster.model import hostlists
+from gpumuster.formats.files import load_topology
 from gpumuster.model.amounts import GPU, WHOLE
-from gpumuster.model.cluster import Cluster, Node, altered
+from gpumuster.model.cluster import Cluster, altered
 from gpumuster.model.gang import Gang
+from gpumuster.model.levels import GPU_MODEL, IN_NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Plan
 from gpumuster.planning.planner import plan
 from gpumuster.runtime import ledger, notes, private, probes, topology
 from gpumuster.runtime.allocator import Slots
+from gpumuster.runtime.hardware import Hardware
 from gpumuster.runtime.ledger import Claim
-from gpumuster.runtime.topology import RayNode
+from gpumuster.runtime.topology import RayNode, Sources
 from gpumuster.runtime.view import LiveNode, View
 
 logger = logging.getLogger("gpumuster")
@@ -28,12 +30,8 @@ Topology = Cluster | str | os.PathLike[str] | None
 
 _RAYLET_SECONDS = 2
 _FOREIGN_PROBE_SECONDS = 5
-_DEVICES_SECONDS = 20
 # Ray's sums lag by a tenth of a second, so GPU that nobody claims may only just have been freed.
 _SETTLE_SECONDS = 0.3
-
-# A raylet's CUDA_VISIBLE_DEVICES never changes, so each node is asked once in the life of a driver.
-visible_devices: dict[str, list[str] | None] = {}
 
 _BundleKey = tuple[str, private.BundleId]  # a bundle can move, so its node is part of the key
 
@@ -41,14 +39,18 @@ _BundleKey = tuple[str, private.BundleId]  # a bundle can move, so its node is p
 class Observer:
     """Looks at the cluster as often as asked, and remembers what was costly to learn."""
 
-    def __init__(self, stated: Topology = None) -> None:
-        cluster = stated if stated is None or isinstance(stated, Cluster) else load_cluster(stated)
-        self._stated = {node.name: node for node in cluster.nodes} if cluster else {}
+    def __init__(self, stated: Topology = None, *, as_ray_sees_it: bool = False) -> None:
+        """`as_ray_sees_it` is for plain Ray work, which takes an unhealthy GPU like any other."""
+        self._as_ray_sees_it = as_ray_sees_it
+        cluster = stated if stated is None or isinstance(stated, Cluster) else load_topology(stated)
+        self._stated = {node.name: node for node in cluster.nodes} if cluster else None
         self._levels = cluster.levels if cluster else None
-        self._idle: dict[object, Node] = {}
+        self._hardware = Hardware()
+        self._idle: dict[str, tuple[Sources, LiveNode]] = {}
+        self._has_probed = False
         self._bundle_slots: dict[_BundleKey, Slots] = {}
         self._probeable: dict[_BundleKey, int] = {}
-        self._asked: set[object] = set()
+        self._asked: set[_BundleKey] = set()
         self._unclaimed: dict[str, int] = {}
         self._seen_free: dict[str, set[int]] = {}
         self._warned: set[str] = set()
@@ -62,7 +64,7 @@ class Observer:
             view = self.look()
             if self._last is None or self._last[:2] != (gang, view):
                 self._last = gang, view, planner(gang, view.cluster)
-            if not self._learn_more(self._last[2], view):
+            if not (self._learn_hardware(gang, self._last[2], view) or self._learn_bundles(self._last[2], view)):
                 return self._last[2], view
 
     def saw_free(self, node_id: str, slots: Iterable[int]) -> None:
@@ -71,6 +73,7 @@ class Observer:
 
     def look(self) -> View:
         ray_nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        self._hardware.recall(ray_nodes)
         settled_by = time.monotonic() + _SETTLE_SECONDS
         while True:
             available = private.available()
@@ -86,24 +89,32 @@ class Observer:
             time.sleep(0.03)
         self._unclaimed = unclaimed
         nodes = []
-        for node_id, idle in self._describe(ray_nodes).items():
-            used = ledger.uses(idle, available[node_id], claims[node_id], self._seen_free.get(node_id, ()))
-            nodes.append(LiveNode(node_id, ray_nodes[node_id]["NodeManagerAddress"], altered(idle, used=used)))
+        for idle in self._describe(ray_nodes):
+            used = ledger.uses(idle.node, available[idle.id], claims[idle.id], self._seen_free.get(idle.id, ()))
+            unhealthy = () if self._as_ray_sees_it else idle.node.unhealthy
+            nodes.append(replace(idle, node=altered(idle.node, used=used, unhealthy=unhealthy)))
         return View(tuple(nodes), self._levels)
 
-    def _describe(self, ray_nodes: Mapping[str, RayNode]) -> dict[str, Node]:
-        names = topology.node_names(list(ray_nodes.values()))
-        keys = {node_id: (node_id, names[node_id], node_id in visible_devices) for node_id in sorted(ray_nodes)}
-        if self._idle.keys() != set(keys.values()):
-            stated = {node_id: self._stated.get(name) for node_id, name in names.items()}
-            self._idle = {
-                key: self._idle.get(key)
-                or topology.describe(ray_nodes[node_id], names[node_id], stated[node_id], visible_devices.get(node_id))
-                for node_id, key in keys.items()
-            }
-            for warning in topology.doubts(ray_nodes, names, stated if self._stated else None, visible_devices):
+    def _describe(self, ray_nodes: Mapping[str, RayNode]) -> list[LiveNode]:
+        before, self._idle = self._idle, {}
+        for node_id, name in sorted(topology.node_names(list(ray_nodes.values())).items()):
+            ray_node = ray_nodes[node_id]
+            stated = topology.entry_for(ray_node, name, self._stated or {})
+            sources = Sources(ray_node, name, stated, self._hardware.facts.get(node_id))
+            if node_id in before and before[node_id][0] == sources:
+                self._idle[node_id] = before[node_id]
+            else:
+                node = sources.describe()
+                self._idle[node_id] = (
+                    sources,
+                    LiveNode(node_id, ray_node["NodeManagerAddress"], node, sources.near(node)),
+                )
+        if self._idle != before:
+            for warning in topology.doubts(
+                [each for each, _ in self._idle.values()], has_file=self._stated is not None
+            ):
                 self._warn(warning)
-        return {node_id: self._idle[key] for node_id, key in keys.items()}
+        return [live for _, live in self._idle.values()]
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -156,31 +167,50 @@ class Observer:
                     self._probeable[key] = units
         return claims
 
-    def _learn_more(self, planned: Plan, view: View) -> bool:
-        """Probe what could change this plan, each thing once. Return whether there was any."""
-        if planned.verdict == "fits":
-            guessed = unread = {view.by_name[rank.node].id for rank in planned.ranks if rank.gpus}
+    def _learn_hardware(self, gang: Gang, planned: Plan, view: View) -> bool:
+        """Probe the nodes whose hardware could change this plan. Return whether there were any."""
+        if self._as_ray_sees_it:
+            return False
+        is_short = bool(planned.causes) and planned.causes[0].code == "gpu_count"
+        chosen = {view.by_name[rank.node].id for rank in planned.ranks if rank.gpus}
+        with_gpus = [live for live in view.nodes if live.node.devices]
+        # Chosen nodes are always checked for health. If that moves the plan, all are probed, not one by one.
+        has_moved = self._has_probed and self._hardware.unread(chosen)
+        if (_asks_about_hardware(gang) and not is_short) or len(chosen) > 1 or has_moved:
+            wanted = {live.id for live in with_gpus}
+        elif planned.verdict == "fits":
+            wanted = chosen
         else:
-            is_short = planned.causes[0].code == "gpu_count"
-            could_help = [live for live in view.nodes if not is_short and any(view.free_by_slot(live.id))]
-            guessed = {live.id for live in could_help if planned.verdict != "never"}
-            unread = {live.id for live in could_help if live.node.unhealthy or live.node.nvlink or live.node.numa}
-        unread = unread - visible_devices.keys() - self._asked
+            wanted = {live.id for live in with_gpus if live.node.unhealthy}
+        if self._hardware.ask(self._hardware.unread(wanted)):
+            self._has_probed = True
+            return True
+        return self._hardware.wait_for(chosen if planned.verdict == "fits" else wanted)
+
+    def _learn_bundles(self, planned: Plan, view: View) -> bool:
+        """Probe idle foreign bundles whose GPUs could change this plan, each once. Return if there were any."""
+        if planned.verdict == "fits":
+            nodes = {view.by_name[rank.node].id for rank in planned.ranks if rank.gpus}
+        elif planned.verdict == "never" or planned.causes[0].code == "gpu_count":
+            return False
+        else:
+            nodes = {live.id for live in view.nodes if any(view.free_by_slot(live.id))}
         bundles = {
             key: (key[0], private.group_handle(key[1][0]), key[1][1], units)
             for key, units in self._probeable.items()
-            if key[0] in guessed and key not in self._asked and len(view.by_id[key[0]].node.devices) > 1
+            if key[0] in nodes and key not in self._asked and len(view.by_id[key[0]].node.devices) > 1
         }
-        self._asked.update(unread, bundles)
-        # Devices first: that leaves a warm worker, so a foreign bundle is occupied for only a moment.
-        if unread:
-            visible_devices.update(probes.visible_devices(unread, _DEVICES_SECONDS))
-            if silent := [view.by_id[node_id].node.name for node_id in unread - visible_devices.keys()]:
-                nodes = hostlists.abridge(sorted(silent))
-                self._warn(f"{nodes} did not tell which GPUs Ray was given; they are taken to be 0, 1 and so on.")
-        if bundles:
-            self._bundle_slots.update(probes.bundle_slots(bundles, _FOREIGN_PROBE_SECONDS))
-        return bool(unread or bundles)
+        self._asked.update(bundles)
+        self._bundle_slots.update(probes.bundle_slots(bundles, _FOREIGN_PROBE_SECONDS))
+        return bool(bundles)
+
+
+def _asks_about_hardware(gang: Gang) -> bool:
+    roles = gang.roles.values()
+    levels = {*gang.together, *(level for role in roles for level in (*role.together, *role.prefer, *role.spread))}
+    return not levels.isdisjoint((*IN_NODE, NVLINK_DOMAIN, GPU_MODEL)) or any(
+        role.segment or role.gpu_model or role.gpu_memory or role.min_gpu_memory for role in roles
+    )
 
 
 def _raylet_address(ray_node: RayNode) -> str:

@@ -36,7 +36,7 @@ def wait(pg: PlacementGroup, timeout: float | None = None, log_every: float = 30
     name = ray.util.placement_group_table(pg).get("name")
     subject = f"Placement group {fit_for_a_name(name) if name else pg.id.hex()[:8]}"
     waiting = Wait(subject, timeout=timeout, log_every=log_every)
-    observer, pause = Observer(), _FIRST_CHANCE
+    observer, pause = Observer(as_ray_sees_it=True), _FIRST_CHANCE
     last, refused_at = Plan(verdict="unknown"), None
     while not _becomes_ready(pg, pause):
         group = next((group for group in private.groups() if group.id == pg.id.hex()), None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ from gpumuster.model import words
 from gpumuster.model.amounts import to_units
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
+from gpumuster.remote import binding
+from gpumuster.runtime import probes
 from gpumuster.runtime.allocator import for_ray
 from gpumuster.runtime.environment import Rendezvous, Standing, standings
 from gpumuster.runtime.reserve import Reservation
@@ -32,6 +35,7 @@ class Rank:
     share: float
     placement_group: PlacementGroup = field(repr=False)
     bundle_index: int
+    _near: tuple[binding.Near, ...] = field(repr=False)
     _gang: Gang = field(repr=False)
     _standing: Standing = field(repr=False)
     _rendezvous: Rendezvous = field(repr=False)
@@ -40,6 +44,15 @@ class Rank:
     def env(self) -> dict[str, str]:
         """The variables for an actor made with `options()`, which sees only this rank's GPUs."""
         return variables(self, sees_only_its_own=True)
+
+    @property
+    def bind(self) -> Callable[[], set[int]]:
+        """Called inside the rank's actor, ties it to its GPU's NUMA node and returns its CPUs, or warns.
+
+        It can be passed on its own to an actor on a worker that has no gpumuster.
+        """
+        probes.ship_by_value(binding)
+        return functools.partial(binding.bind_process, f"{self.role} rank {self.rank}", self._near)
 
     def options(self, **overrides: Any) -> dict[str, Any]:
         """Return Ray's options for an actor or task on this rank's GPUs. A `runtime_env` is merged in."""
@@ -64,6 +77,11 @@ def variables(rank: Rank, *, sees_only_its_own: bool) -> dict[str, str]:
         **rank._rendezvous.variables(rank.role),
         **rank._gang.roles[rank.role].env,
     }
+
+
+def thread_binder(rank: Rank) -> Callable[[], tuple[set[int], str | None]]:
+    probes.ship_by_value(binding)
+    return functools.partial(binding.bind_thread, rank._near)
 
 
 class Placement(Mapping[str, tuple[Rank, ...]]):
@@ -95,6 +113,7 @@ class Placement(Mapping[str, tuple[Rank, ...]]):
                 share=planned.share,
                 placement_group=group,
                 bundle_index=index,
+                _near=tuple(live.near.get(gpu, (None, None)) for gpu in planned.gpus),
                 _gang=gang,
                 _standing=standing,
                 _rendezvous=rendezvous,

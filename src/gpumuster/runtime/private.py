@@ -173,21 +173,21 @@ def live_job_ids() -> set[str]:
     return {job["JobID"] for job in state.jobs() if not job["IsDead"]}
 
 
-def kv_put(key: str, value: bytes) -> None:
-    internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+def kv_put(key: str, value: bytes, namespace: str = _KV_NAMESPACE) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
 
 
-def kv_get(key: str) -> bytes | None:
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+def kv_get(key: str, namespace: str = _KV_NAMESPACE) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=namespace)
     return value
 
 
-def kv_delete(key: str) -> None:
-    internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+def kv_delete(key: str, namespace: str = _KV_NAMESPACE) -> None:
+    internal_kv._internal_kv_del(key, namespace=namespace)
 
 
-def kv_keys() -> Iterable[str]:
-    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=_KV_NAMESPACE)]
+def kv_keys(namespace: str = _KV_NAMESPACE) -> Iterable[str]:
+    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=namespace)]
 
 
 def gpu_probe() -> Callable[[], tuple[list[int], list[str] | None]]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from gpumuster.discovery import collect
 from gpumuster.model.amounts import WHOLE
 from gpumuster.model.errors import ClusterError
 from gpumuster.remote import ports
@@ -92,10 +93,20 @@ def bundle_slots(
     return found
 
 
-def visible_devices(node_ids: Iterable[str], seconds: float) -> dict[str, list[str] | None]:
-    """Return each raylet's CUDA_VISIBLE_DEVICES, None where it is unset. Silent nodes are left out."""
-    calls = {node_id: _gpu_probe().options(scheduling_strategy=_on_node(node_id)).remote() for node_id in node_ids}
-    return {node_id: devices for node_id, (_, devices) in _gather(calls, time.monotonic() + seconds).items()}
+@functools.cache
+def _node_probe() -> Any:
+    ship_by_value(collect)
+    gpu_probe, run_tools = private.gpu_probe(), collect.collect
+
+    def muster_inspect(nvml_source: str, seconds: float) -> tuple[list[str] | None, dict[str, Any]]:
+        return gpu_probe()[1], run_tools(nvml_source, None, seconds)
+
+    return ray.remote(num_cpus=0, max_retries=0)(muster_inspect)
+
+
+def inspect_node(node_id: str, nvml_source: str, seconds: float) -> Any:
+    """Start a task that returns the raylet's CUDA_VISIBLE_DEVICES and the raw output of the node's GPU tools."""
+    return _node_probe().options(scheduling_strategy=_on_node(node_id)).remote(nvml_source, seconds)
 
 
 def free_ports(wanted: Mapping[str, int]) -> dict[str, list[int]]:

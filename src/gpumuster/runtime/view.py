@@ -1,5 +1,6 @@
 """A live cluster at one moment."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ class LiveNode:
     id: str
     address: str
     node: Node
+    near: Mapping[int, tuple[int | None, str | None]]  # each GPU's NUMA node and CPUs
 
 
 @dataclass(frozen=True)

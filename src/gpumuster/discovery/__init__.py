@@ -1,0 +1,1 @@
+"""A machine's GPUs, links and health. A probe that fails is never read as no GPUs."""

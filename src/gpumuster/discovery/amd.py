@@ -1,0 +1,79 @@
+"""AMD's GPUs, from the JSON of `rocm-smi` or of `amd-smi static`."""
+
+import re
+from typing import Any
+
+from gpumuster.discovery.fields import key_of, number, value
+from gpumuster.discovery.report import Gpu, Reading
+
+_CARD = re.compile(r"card([0-9]{1,4})")
+
+
+def is_rocm_smi(document: Any) -> bool:
+    return isinstance(document, dict) and any(map(_CARD.fullmatch, document))
+
+
+def _flat(entry: Any, path: str = "", depth: int = 0) -> dict[str, str]:
+    if not isinstance(entry, dict) or depth > 4:
+        return {path: str(entry)} if isinstance(entry, str | int) else {}
+    return {
+        key: text for name, inner in entry.items() for key, text in _flat(inner, path + key_of(name), depth + 1).items()
+    }
+
+
+def read_rocm_smi(document: dict[str, Any]) -> Reading:
+    system = _flat(document.get("system"))
+    cards = sorted((int(match[1]), _flat(document[match[0]])) for match in map(_CARD.fullmatch, document) if match)
+    gpus = tuple(
+        Gpu(
+            # Cards are numbered by DRM, which counts the server's own display too. HIP counts from 0.
+            index=index,
+            minor=card,
+            uuid=value(fields, "uniqueid"),
+            name=value(fields, "cardseries", "devicename", "cardmodel"),
+            bus_id=value(fields, "pcibus"),
+            memory_mib=(number(fields, "vramtotalmemoryb") or 0) >> 20 or None,
+            numa_node=number(fields, "topologynumanode"),
+        )
+        for index, (card, fields) in enumerate(cards)
+    )
+
+    def link(one: Gpu, other: Gpu) -> str | None:
+        low, high = sorted((one.minor or 0, other.minor or 0))
+        kind = value(system, f"topologylinktypebetweendrmdevices{low}and{high}")
+        if one is other or kind != "PCIE":
+            return "X" if one is other else kind if kind == "XGMI" else None
+        return "NODE" if one.numa_node is not None and one.numa_node == other.numa_node else "SYS"
+
+    rows = [[link(one, other) for other in gpus] for one in gpus[:64]]
+    links = tuple(" ".join(map(str, row)) for row in rows) if len(rows) == len(gpus) and all(map(all, rows)) else None
+    return Reading(gpus=gpus, driver=value(system, "driverversion"), links=links)
+
+
+def amd_smi_entries(document: Any) -> list[dict[str, Any]]:
+    """Return the GPUs of `amd-smi static`, which since version 26 are under a key, or none if it is not that."""
+    entries = document.get("gpu_data") if isinstance(document, dict) else document
+    if isinstance(entries, list) and all(isinstance(entry, dict) and "gpu" in entry for entry in entries):
+        return entries
+    return []
+
+
+def read_amd_smi(document: Any) -> Reading:
+    entries = [_flat(entry) for entry in amd_smi_entries(document)]
+    gpus = []
+    for position, fields in enumerate(entries):
+        # It writes MB and means MiB. Old versions put the unit in the value.
+        size = re.match(r"[0-9]{1,9}", value(fields, "vramsizevalue", "vramsize", "vramvramsizemb") or "")
+        is_worn = (value(fields, "rasbadpagethresholdexceeded") or "").lower() == "true"
+        gpus.append(
+            Gpu(
+                index=number(fields, "gpu") or position,
+                uuid=value(fields, "uuid", "asicasicserial"),
+                name=value(fields, "asicmarketname", "boardproductname"),
+                bus_id=value(fields, "busbdf", "bdf"),
+                memory_mib=int(size[0]) or None if size else None,
+                numa_node=number(fields, "numanode"),
+                problems=("it has more bad memory pages than its threshold allows",) if is_worn else (),
+            )
+        )
+    return Reading(gpus=tuple(gpus), driver=value(entries[0], "driverversion", "driverdriverversion"))

@@ -1,0 +1,136 @@
+"""nvidia-smi's reports on GPUs (`-q -x`, `-q`, `--query-gpu`, `-L`), and that of our own NVML probe."""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import attrs
+from defusedxml import DefusedXmlException, ElementTree
+
+from gpumuster.discovery.fields import Fields, driver_of, gpu_of, key_of, number
+from gpumuster.discovery.report import Gpu, MigDevice, Reading
+from gpumuster.model import limits
+from gpumuster.model.errors import InputError
+
+_LISTED_GPU = re.compile(r"GPU ([0-9]{1,4}): (.*) \(UUID: (\S+)\)")
+_LISTED_MIG = re.compile(r"MIG (\S+) +Device +([0-9]{1,4}): \(UUID: (\S+)\)")
+_SECTION_OF_GPU = re.compile(r"GPU ([0-9A-Fa-f]+:[0-9A-Fa-f:.]+)")
+_DEEPEST_FIELD = 6
+
+
+def parse_xml(text: str, root: str) -> Element:
+    """Return the element of that name, ignoring any warnings printed before or after the document."""
+    starts = [at for at in map(text.find, ("<?xml", "<!DOCTYPE", f"<{root}")) if at >= 0]
+    end = text.rfind(f"</{root}>")
+    if end < 0:
+        raise InputError(f"the XML is cut off before </{root}>")
+    try:
+        parsed: Element = ElementTree.fromstring(text[min(starts, default=0) : end + len(root) + 3])
+    except DefusedXmlException:
+        raise InputError("the XML declares entities, which no GPU tool does") from None
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InputError(f"the XML is malformed: {error}") from None
+    return parsed
+
+
+def _leaves(element: Element, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    for child in element:
+        if not len(child):
+            yield path + key_of(child.tag), child.text or ""
+        elif child.tag not in ("gpu", "mig_devices", "processes", "supported_clocks") and depth < _DEEPEST_FIELD:
+            yield from _leaves(child, path + key_of(child.tag), depth + 1)
+
+
+def read_xml(text: str) -> Reading:
+    log = parse_xml(text, "nvidia_smi_log")
+    header = dict(_leaves(log))
+    gpus = [
+        gpu_of(
+            position,
+            {"id": gpu.get("id", ""), **dict(_leaves(gpu))},
+            [dict(_leaves(device)) for device in gpu.iterfind("mig_devices/mig_device")],
+        )
+        for position, gpu in enumerate(log.findall("gpu")[: limits.GPUS_PER_NODE + 1])
+    ]
+    return Reading(gpus=tuple(gpus), driver=driver_of(header), claimed=number(header, "attachedgpus"))
+
+
+def read_text(text: str) -> Reading:
+    header: dict[str, str] = {}
+    sections: list[tuple[dict[str, str], list[dict[str, str]]]] = []
+    above: list[tuple[int, str]] = []
+    for line in filter(str.strip, text.expandtabs(4).splitlines()):
+        indent = len(line) - len(line.lstrip())
+        if match := _SECTION_OF_GPU.fullmatch(line.strip()):
+            sections.append(({"id": match[1]}, []))
+            above = []
+            continue
+        name, colon, found = f"{line} ".partition(" : ")
+        above = [(depth, key) for depth, key in above[:_DEEPEST_FIELD] if depth < indent]
+        path = [*(key for _, key in above), key_of(name)]
+        if not colon:
+            above.append((indent, path[-1]))
+        elif not sections:
+            header[path[-1]] = found
+        elif path[0] == "migdevice" and len(path) > 1:
+            devices = sections[-1][1]
+            if path[1] == "index" or not devices:
+                devices.append({})
+            devices[-1]["".join(path[1:])] = found
+        else:
+            sections[-1][0].setdefault("".join(path), found)
+    gpus = (gpu_of(position, *section) for position, section in enumerate(sections[: limits.GPUS_PER_NODE + 1]))
+    return Reading(gpus=tuple(gpus), driver=driver_of(header), claimed=number(header, "attachedgpus"))
+
+
+def csv_columns(text: str) -> list[str]:
+    """Return the keys of a `--query-gpu` header, or nothing if the text does not start with one."""
+    columns = [key_of(name.partition("[")[0]) for name in text.lstrip()[: 1 << 16].partition("\n")[0].split(",")]
+    return columns if {"name", "gpuname", "uuid", "gpuuuid", "pcibusid", "memorytotal"} & set(columns) else []
+
+
+def read_csv(text: str) -> Reading:
+    columns = csv_columns(text)
+    rows = csv.reader(text.strip().splitlines(), skipinitialspace=True, quoting=csv.QUOTE_NONE)
+    # With `--loop` each GPU comes again and again, and the last word stands.
+    latest: dict[object, Fields] = {}
+    try:
+        for line, row in enumerate(rows, start=1):
+            if any(row) and [key_of(cell.partition("[")[0]) for cell in row] != columns:
+                if len(row) != len(columns):
+                    raise InputError(f"line {line} has {len(row)} values for {len(columns)} columns")
+                fields = dict(zip(columns, row, strict=True))
+                latest[fields.get("index") or fields.get("pcibusid") or line] = fields
+            if len(latest) > limits.GPUS_PER_NODE:
+                break
+    except csv.Error as error:
+        raise InputError(f"the CSV is malformed: {error}") from None
+    first = next(iter(latest.values()), {})
+    gpus = tuple(gpu_of(position, fields) for position, fields in enumerate(latest.values()))
+    return Reading(gpus=gpus, driver=driver_of(first), claimed=number(first, "count"))
+
+
+def is_list(text: str) -> bool:
+    return any(_LISTED_GPU.fullmatch(line.strip()) for line in text[:4096].splitlines())
+
+
+def read_list(text: str) -> Reading:
+    gpus: list[Gpu] = []
+    warnings = []
+    for line in filter(None, map(str.strip, text.splitlines()[: 16 * limits.GPUS_PER_NODE])):
+        if match := _LISTED_GPU.fullmatch(line[:1024]):
+            gpus.append(Gpu(index=int(match[1]), name=match[2], uuid=match[3]))
+        elif gpus and (match := _LISTED_MIG.fullmatch(line)):
+            device = MigDevice(index=int(match[2]), profile=match[1], uuid=match[3])
+            gpus[-1] = attrs.evolve(gpus[-1], mig_enabled=True, mig_devices=(*gpus[-1].mig_devices, device))
+        else:
+            warnings.append(f"a line of the list is no GPU: {line[:200]}")
+    return Reading(gpus=tuple(gpus), warnings=tuple(warnings[:8]))
+
+
+def read_nvml(answer: dict[str, Any]) -> Reading:
+    gpus = tuple(gpu_of(position, gpu["fields"], gpu["mig"]) for position, gpu in enumerate(answer["nvml"]))
+    links = answer["links"] and tuple(answer["links"])
+    return Reading(gpus=gpus, driver=answer["driver"], links=links or None, warnings=tuple(answer["warnings"]))

@@ -1,0 +1,104 @@
+"""What is known of one machine's GPUs. None is unknown, never zero."""
+
+from typing import Any
+
+import attrs
+
+from gpumuster.model.cluster import Groups
+
+
+@attrs.frozen(kw_only=True)
+class MigDevice:
+    index: int
+    profile: str | None = None
+    uuid: str | None = None
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+    memory_mib: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Fabric:
+    """A GPU's registration with its NVLink fabric."""
+
+    state: str | None = None
+    status: str | None = None
+    cluster_uuid: str | None = None
+    clique_id: int | None = None
+    health: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Gpu:
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    memory_mib: int | None = None
+    bus_id: str | None = None
+    minor: int | None = None
+    problems: tuple[str, ...] = ()
+    mig_enabled: bool | None = None
+    mig_devices: tuple[MigDevice, ...] = ()
+    numa_node: int | None = None  # the nearest that has CPUs
+    cpu_affinity: str | None = None
+    fabric: Fabric | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return not self.problems
+
+
+@attrs.frozen(kw_only=True)
+class Reading:
+    """What one output says."""
+
+    gpus: tuple[Gpu, ...]
+    driver: str | None = None
+    claimed: int | None = None  # the number of GPUs in its header
+    links: tuple[str, ...] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Discovery:
+    """A machine's GPUs. `nvlink`, `numa` and `links` are as in a cluster file, or None where unknown."""
+
+    gpus: tuple[Gpu, ...]
+    driver: str | None = None
+    nvlink_domain: str | None = None
+    nvlink: Groups | None = None
+    numa: Groups | None = None
+    links: tuple[str, ...] | None = None
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the document that `muster discover --json` prints."""
+        document = _listed(attrs.asdict(self))
+        for entry, gpu in zip(document["gpus"], self.gpus, strict=True):
+            entry["healthy"] = gpu.healthy
+        return {"version": 1, **document}
+
+
+def node_fields(found: Discovery) -> dict[str, Any]:
+    """Return the machine as the fields of a node in a cluster file, without those that are unknown."""
+    indices = [gpu.index for gpu in found.gpus]
+    # A GPU that has been lost tells nothing of itself, and is never given out.
+    telling = [gpu for gpu in found.gpus if gpu.healthy] or found.gpus
+    models, sizes = {gpu.name for gpu in telling}, [gpu.memory_mib or 0 for gpu in telling]
+    fields = {
+        "devices": indices if indices != list(range(len(indices))) else None,
+        "gpu_model": models.pop() if len(models) == 1 else None,
+        "gpu_memory": min(sizes, default=0) and f"{min(sizes)}MiB",
+        "topology": found.nvlink_domain and {"nvlink_domain": found.nvlink_domain},
+        "nvlink": found.nvlink,
+        "numa": found.numa,
+        "links": found.links if len(indices) > 1 else None,
+        "unhealthy": [gpu.index for gpu in found.gpus if not gpu.healthy],
+    }
+    return {"gpus": len(indices), **{name: _listed(value) for name, value in fields.items() if value}}
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _listed(item) for key, item in value.items()}
+    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
