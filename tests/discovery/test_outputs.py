@@ -69,6 +69,15 @@ def test_csv_with_units_in_either_place_and_repeated_samples():
     ]
 
 
+@pytest.mark.parametrize("text", ['"index";"name"\r"0";" NVIDIA\xa0L4"\r', "index\tname\r\n0\tNVIDIA L4\r\n"])
+def test_csv_as_a_spreadsheet_saves_it(text):
+    assert [gpu.name for gpu in found_in(text).gpus] == ["NVIDIA L4"]
+
+
+def test_a_name_cannot_steer_the_terminal_or_spoil_the_node():
+    assert gm.Node(name="n", **node_fields(found_in("name\nL4\x1b[2J\n"))).gpu_model == "L4\\x1b[2J"
+
+
 def test_a_node_of_mixed_gpus_has_no_model_and_its_smallest_memory():
     assert node_fields(found_in("name, memory.total\nT4, 15360\nL4, 23034\n")) == {"gpus": 2, "gpu_memory": "15360MiB"}
 

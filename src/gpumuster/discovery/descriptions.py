@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpumuster.discovery.fields import number
+from gpumuster.discovery.fields import number, value
 from gpumuster.discovery.nvidia import parse_xml
 from gpumuster.discovery.report import Fabric, Gpu, MigDevice, Reading
 from gpumuster.model import limits
@@ -49,7 +49,7 @@ def read_node_labels(document: dict[str, Any]) -> Reading:
     gpus = tuple(
         Gpu(
             index=index,
-            name=labels.get("nvidia.com/gpu.product"),
+            name=value(labels, "nvidia.com/gpu.product"),
             memory_mib=number(labels, "nvidia.com/gpu.memory"),
             mig_enabled=bool(mig) or None,
             mig_devices=mig,

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpumuster.discovery.report import Fabric, Gpu, MigDevice
+from gpumuster.model import limits
+from gpumuster.model.words import printable
 
 Fields = Mapping[str, str]
 
@@ -44,7 +46,7 @@ def key_of(name: str) -> str:
 
 def value(fields: Fields, *keys: str) -> str | None:
     """Return the first of these that is there and is neither N/A nor an error in a value's place."""
-    present = (fields[key].strip() for key in keys if key in fields)
+    present = (printable(" ".join(fields[key].split()))[: limits.NAME_LENGTH] for key in keys if key in fields)
     return next((text for text in present if not _NO_VALUE.fullmatch(text)), None)
 
 

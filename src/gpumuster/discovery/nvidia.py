@@ -11,7 +11,7 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from gpumuster.discovery.fields import Fields, driver_of, gpu_of, key_of, number
 from gpumuster.discovery.report import Gpu, MigDevice, Reading
-from gpumuster.model import limits
+from gpumuster.model import limits, words
 from gpumuster.model.errors import InputError
 
 _LISTED_GPU = re.compile(r"GPU ([0-9]{1,4}): (.*) \(UUID: (\S+)\)")
@@ -85,15 +85,22 @@ def read_text(text: str) -> Reading:
     return Reading(gpus=tuple(gpus), driver=driver_of(header), claimed=number(header, "attachedgpus"))
 
 
+def _header(text: str) -> tuple[str, str]:
+    """Return the first line and its delimiter, which is a comma unless a spreadsheet has saved it."""
+    line = next(iter(text[: 1 << 16].strip().splitlines()), "")
+    return line, max(",;\t", key=line.count)
+
+
 def csv_columns(text: str) -> list[str]:
     """Return the keys of a `--query-gpu` header, or nothing if the text does not start with one."""
-    columns = [key_of(name.partition("[")[0]) for name in text.lstrip()[: 1 << 16].partition("\n")[0].split(",")]
+    line, delimiter = _header(text)
+    columns = [key_of(name.partition("[")[0]) for name in line.split(delimiter)]
     return columns if {"name", "gpuname", "uuid", "gpuuuid", "pcibusid", "memorytotal"} & set(columns) else []
 
 
 def read_csv(text: str) -> Reading:
     columns = csv_columns(text)
-    rows = csv.reader(text.strip().splitlines(), skipinitialspace=True, quoting=csv.QUOTE_NONE)
+    rows = csv.reader(text.strip().splitlines(), delimiter=_header(text)[1], skipinitialspace=True)
     # With `--loop` each GPU comes again and again, and the last word stands.
     latest: dict[object, Fields] = {}
     try:
@@ -120,7 +127,7 @@ def read_list(text: str) -> Reading:
     gpus: list[Gpu] = []
     warnings = []
     for line in filter(None, map(str.strip, text.splitlines()[: 16 * limits.GPUS_PER_NODE])):
-        if match := _LISTED_GPU.fullmatch(line[:1024]):
+        if match := _LISTED_GPU.fullmatch(words.printable(line[: limits.NAME_LENGTH])):
             gpus.append(Gpu(index=int(match[1]), name=match[2], uuid=match[3]))
         elif gpus and (match := _LISTED_MIG.fullmatch(line)):
             device = MigDevice(index=int(match[2]), profile=match[1], uuid=match[3])

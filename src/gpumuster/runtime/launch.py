@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -176,4 +177,6 @@ def _answer(call: Any, node: str) -> Any:
     except RayTaskError as error:
         raise ClusterError(f"could not run ranks on {node}: {error.cause}") from None
     except RayError as error:
-        raise ClusterError(f"lost the ranks on {node}: {str(error).strip()}") from None
+        # Ray's message has the actor's ids between its first line and the reason.
+        reason = " ".join(re.sub(r"(?m)^\t\w+: .*", "", str(error)).split())
+        raise ClusterError(f"lost the ranks on {node}: {reason}") from None
