@@ -7,6 +7,7 @@
 enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, LOST = 15, FIRST_MIG = 100 };
 typedef struct { char legacy[16]; unsigned ids[5]; char bus_id[32]; } Pci;
 typedef struct { unsigned version; unsigned char uuid[16]; unsigned status, clique, state, mask; unsigned char health; } Fabric;
+typedef struct { unsigned char uuid[16]; unsigned status, clique; char state; } OldFabric;
 typedef struct { unsigned id, scope; long long at, latency; unsigned type, status; unsigned long long value; } Field;
 
 static int is(const char *fault) { return getenv("STAND_IN") && !strcmp(getenv("STAND_IN"), fault); }
@@ -49,8 +50,15 @@ int nvmlDeviceGetFieldValues(void *handle, int count, Field *field) {
 }
 int nvmlDeviceGetGpuFabricInfoV(void *handle, Fabric *fabric) {
     UNLESS_LOST;
+    if (is("old driver")) return NOT_SUPPORTED;
+    fabric->health = is("sick") && GPU == 3 ? 2 : 1;
     fabric->uuid[15] = !is("zero uuid"), fabric->clique = 7, fabric->state = is("fabric starting") ? 2 : 3;
     fabric->status = is("fabric failed") ? 23 : OK;
+    return OK;
+}
+int nvmlDeviceGetGpuFabricInfo(void *handle, OldFabric *fabric) {
+    UNLESS_LOST;
+    fabric->uuid[0] = 0xab, fabric->clique = 5, fabric->state = 3;
     return OK;
 }
 int nvmlDeviceGetNvLinkState(void *handle, unsigned link, unsigned *active) {

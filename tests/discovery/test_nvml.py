@@ -58,9 +58,14 @@ def test_a_fabric_that_is_not_valid_is_no_domain(discover, fault):
     assert found.nvlink_domain is None and bool(found.warnings) == (fault != "zero uuid")
 
 
+def test_an_old_drivers_fabric_call_gives_the_domain_too(discover):
+    assert discover("old driver").nvlink_domain == "ab000000-0000-0000-0000-000000000000.5"
+
+
 def test_health(discover):
-    remap, ecc, recovery, well = (" ".join(gpu.problems) for gpu in discover("sick").gpus)
-    assert "remap is pending" in remap and "7 uncorrectable" in ecc and "Node Reboot" in recovery and not well
+    remap, ecc, recovery, fabric = (" ".join(gpu.problems) for gpu in discover("sick").gpus)
+    assert "remap is pending" in remap and "7 uncorrectable" in ecc and "Node Reboot" in recovery
+    assert fabric == "its NVLink fabric is unhealthy"
 
 
 def test_a_lost_gpu_keeps_its_index_and_does_not_count_as_expected(discover):

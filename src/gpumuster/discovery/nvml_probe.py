@@ -15,6 +15,12 @@ from typing import Any
 
 NO_LIBRARY = 12  # the status with which nvidia-smi says the same
 
+_LIBRARY = "libnvidia-ml.so.1"
+_FABRIC_CALLS = (
+    ("nvmlDeviceGetGpuFabricInfoV", 0x03000028),
+    ("nvmlDeviceGetGpuFabricInfoV", 0x02000024),
+    ("nvmlDeviceGetGpuFabricInfo", 0),
+)
 _RECOVERY_FIELD = 230
 _RECOVERY = ("None", "GPU Reset", "Node Reboot", "Drain P2P", "Drain and Reset", "Recover IMEX Domain", "Bus Reset")
 _FABRIC_STATES = {1: "Not Started", 2: "In Progress", 3: "Completed"}
@@ -81,21 +87,35 @@ def _describe(gpu: Device) -> None:
     _describe_affinity(gpu)
 
 
+class _Fabric(ctypes.Structure):
+    """nvmlGpuFabricInfo_v3_t. Version 2 lacks the last field, and version 1 also the first and the mask."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32),
+        ("cluster_uuid", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint32),
+        ("clique_id", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+        ("health_mask", ctypes.c_uint32),
+        ("health", ctypes.c_uint8),
+    )
+
+
 def _describe_fabric(gpu: Device) -> None:
-    for function, layout in (("GpuFabricInfoV", "v3_t"), ("GpuFabricInfoV", "v2_t"), ("GpuFabricInfo", "t")):
-        info = getattr(gpu.nvml, f"c_nvmlGpuFabricInfo_{layout}", lambda: None)()
-        if info is None or gpu.ask(function, ctypes.byref(info)) is None:
+    """Asks the library itself: older bindings lack these calls, and the domain would go missing in silence."""
+    library = ctypes.CDLL(_LIBRARY)
+    for function, version in _FABRIC_CALLS:
+        info, call = _Fabric(version=version), getattr(library, function, None)
+        start = ctypes.byref(info, 0 if version else _Fabric.cluster_uuid.offset)
+        if call is None or gpu.handle is None or call(gpu.handle, start) != 0:
             continue
-        if info.state in _FABRIC_STATES:
-            gpu.note(fabricstate=_FABRIC_STATES[info.state])
+        gpu.note(fabricstate=_FABRIC_STATES.get(info.state))
         if _FABRIC_STATES.get(info.state) == "Completed":
-            # Read as memory: old bindings declare it as text, which would end at the first zero byte.
-            raw = ctypes.string_at(ctypes.addressof(info) + type(info).clusterUuid.offset, 16)
             gpu.note(
                 fabricstatus=f"error {info.status}" if info.status else "Success",
-                fabricclusteruuid=uuid.UUID(bytes=raw),
-                fabriccliqueid=getattr(info, "cliqueId", None),
-                fabrichealthsummary=_FABRIC_HEALTH.get(getattr(info, "healthSummary", 0)),
+                fabricclusteruuid=uuid.UUID(bytes=bytes(info.cluster_uuid)),
+                fabriccliqueid=info.clique_id,
+                fabrichealthsummary=_FABRIC_HEALTH.get(info.health),
             )
         return
 
@@ -167,7 +187,7 @@ def main() -> None:
     except ImportError:
         # A worker may have only Ray, which has a copy. The library first, since importing Ray is slow.
         try:
-            ctypes.CDLL("libnvidia-ml.so.1")
+            ctypes.CDLL(_LIBRARY)
         except OSError:
             sys.exit(NO_LIBRARY)
         nvml = importlib.import_module("ray._private.thirdparty.pynvml")
