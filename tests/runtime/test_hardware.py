@@ -100,6 +100,12 @@ def test_a_node_whose_probe_fails_is_unknown(unprobed, caplog):
     assert "Probing hung failed, so links and health are unknown: nvidia-smi exited with status 9" in caplog.text
 
 
+def test_a_node_whose_probe_fails_is_the_last_resort(unprobed):
+    role = gm.Role(ranks=2, nodes=["hung", "p2"])
+    with gm.place(role, timeout=60) as first, gm.place(role, timeout=60) as second:
+        assert [placement["main"][0].node for placement in (first, second)] == ["p2", "hung"]
+
+
 def test_a_plain_group_is_explained_as_ray_sees_it(unprobed):
     gm.place(gm.Role(ranks=1, nodes="p1")).release()
     live.holder("p1", 1)

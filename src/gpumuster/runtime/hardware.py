@@ -93,13 +93,18 @@ class Hardware:
     def unread(self, node_ids: Iterable[str]) -> set[str]:
         return {node_id for node_id in node_ids if node_id not in self.facts or not self.facts[node_id].is_fresh}
 
+    def doubtful(self, node_ids: Iterable[str]) -> list[str]:
+        """Return the nodes whose probe has failed, or has yet to answer."""
+        failed = {node_id for node_id, facts in self.facts.items() if facts.error}
+        return [node_id for node_id in node_ids if node_id in failed or node_id in self._asking]
+
     def ask(self, node_ids: Iterable[str]) -> bool:
         """Probe those that are not being probed, all at once, leaving stragglers behind. Return if there were any."""
         new, started = {node_id for node_id in node_ids if node_id not in self._asking}, time.monotonic()
         for node_id in new:
             call = probes.inspect_node(node_id, probe.nvml_source(), self._seconds)
             self._asking[node_id] = call, started + self._seconds + _WORKER_START_SECONDS
-        while 2 * len(self._asking.keys() & new) > len(new):
+        while len(self._asking.keys() & new) > (len(new) + 1) // 2:
             self._harvest(0.05)
         now = time.monotonic()
         give_up = now + max(_STRAGGLER_SECONDS, now - started)

@@ -98,7 +98,7 @@ def _reserve(gang: Gang, planned: Plan, view: View, observer: Observer, wait: Wa
         given = reservation.given(view, steps.steered, min(max(wait.seconds_left, least), most))
         if any(slots != bundle.slots for bundle, slots in given.items()):
             for bundle, slots in given.items():
-                observer.saw_free(bundle.node_id, slots)
+                observer.holders.saw_free(bundle.node_id, slots)
             real = as_given(given)
             moved = {
                 rank: attrs.evolve(
