@@ -93,7 +93,7 @@ class Observer:
         chosen = _gpu_nodes(planned, view)
         with_gpus = [live for live in view.nodes if live.node.devices]
         # Chosen nodes are always checked for health. If that moves the plan, all are probed, not one by one.
-        has_moved = self._has_probed and self._hardware.unread(chosen)
+        has_moved = self._has_probed and self._hardware.unread(chosen).difference(self._hardware.doubtful(chosen))
         if (_asks_about_hardware(gang) and not is_short) or len(chosen) > 1 or has_moved:
             wanted = {live.id for live in with_gpus}
         elif planned.verdict == "fits":
