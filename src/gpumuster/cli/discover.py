@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from gpumuster.cli.job_flags import flag_for
 from gpumuster.cli.terminal import Terminal, print_json, table
 from gpumuster.formats.document import read_text
 from gpumuster.formats.files import foreign_topology, naming
@@ -38,7 +39,7 @@ class _Dumper(yaml.SafeDumper):
 
 def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (placeholder, text) in _PROBE_FLAGS.items():
-        parser.add_argument("--" + name.replace("_", "-"), metavar=placeholder, help=text)
+        parser.add_argument(flag_for(name), metavar=placeholder, help=text)
     text = "read saved output of nvidia-smi, amd-smi or rocm-smi instead; several files of one node are merged"
     parser.add_argument("--from", dest="saved", metavar="FILE", nargs="+", action="extend", help=text)
 
@@ -57,9 +58,7 @@ def found_by(arguments: argparse.Namespace, saved: list[tuple[str, str]]) -> Dis
     try:
         policy = Policy.of(settings)
     except InputError as error:
-        raise InputError(
-            error.cause, f"--{error.field}".replace("_", "-") if error.field in settings else error.field
-        ) from None
+        raise InputError(error.cause, flag_for(error.field) if error.field in settings else error.field) from None
     if saved and arguments.smi:
         raise InputError("reads files instead of probing, so it cannot go with --smi", "--from")
     return probe.at_least(probe.from_saved(saved), policy.expect_gpus) if saved else probe.discover(**settings)

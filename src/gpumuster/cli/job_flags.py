@@ -32,7 +32,7 @@ _FIELDS = {
 _GANG_FIELDS = ("name", "exclusive", "exclude_nodes")
 
 
-def _flag(field: str) -> str:
+def flag_for(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("instead of a job file, for one role")
     for field, (placeholder, text) in _FIELDS.items():
         flags.add_argument(
-            _flag(field), metavar=placeholder, help=text, action="append" if "=" in placeholder else "store"
+            flag_for(field), metavar=placeholder, help=text, action="append" if "=" in placeholder else "store"
         )
     flags.add_argument("--stack", action="store_true", default=None, help="let ranks share a GPU")
     flags.add_argument("--exclusive", action="store_true", default=None, help="take only untouched GPUs, whole")
@@ -54,7 +54,7 @@ def gang_from(arguments: argparse.Namespace) -> Gang:
     }
     if arguments.job is not None:
         if given:
-            raise InputError("stands in for a job file, so it cannot go with one", _flag(next(iter(given))))
+            raise InputError("stands in for a job file, so it cannot go with one", flag_for(next(iter(given))))
         return load_gang(arguments.job)
     if "ranks" not in given:
         raise InputError("give a job file, or --ranks for one role, as in `muster run --ranks 4 -- python train.py`")
@@ -67,7 +67,7 @@ def gang_from(arguments: argparse.Namespace) -> Gang:
         return values.build(Gang, {**of_gang, "roles": {"main": values.build(Role, fields)}})
     except InputError as error:
         field, _, key = (error.field or "").partition(".")
-        raise InputError(error.cause, f"{_flag(field)} {key}".strip()) from None
+        raise InputError(error.cause, f"{flag_for(field)} {key}".strip()) from None
 
 
 def _pairs(written: list[str]) -> dict[str, str]:

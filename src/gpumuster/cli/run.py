@@ -65,9 +65,7 @@ class _Request:
         if arguments.local and arguments.address:
             raise InputError("starts a cluster of its own, so it cannot go with --address", "--local")
         local = None if arguments.local is None else load_cluster(arguments.local)
-        log_every = values.at("--log-every", values.duration, arguments.log_every)
-        if not log_every:
-            raise InputError("must be above zero", "--log-every")
+        log_every = values.at("--log-every", values.positive_duration, arguments.log_every)
         return cls(
             gang=gang,
             commands=_commands(gang, arguments),

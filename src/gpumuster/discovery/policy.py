@@ -13,12 +13,6 @@ from gpumuster.model.errors import InputError
 _BACKOFF_CAP = 8
 
 
-def _timeout(value: float | str) -> float:
-    if not (seconds := values.duration(value)):
-        raise InputError("must be above zero")
-    return seconds
-
-
 def _max_errors(value: int | str) -> int:
     if not (errors := values.integer(value)):
         raise InputError("0 would never try; give 1 for a single attempt, or -1 for no limit")
@@ -30,7 +24,7 @@ def _expect_gpus(value: int | str) -> int:
 
 
 _SETTINGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "timeout": ("MUSTER_DISCOVERY_TIMEOUT", _timeout),
+    "timeout": ("MUSTER_DISCOVERY_TIMEOUT", values.positive_duration),
     "max_errors": ("MUSTER_DISCOVERY_MAX_ERRORS", _max_errors),
     "retry_delay": ("MUSTER_DISCOVERY_RETRY_DELAY", values.duration),
     "expect_gpus": ("MUSTER_DISCOVERY_EXPECT_GPUS", _expect_gpus),

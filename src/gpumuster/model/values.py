@@ -236,6 +236,12 @@ def duration(value: float | str) -> float:
     return float(match[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(match[2], 1)
 
 
+def positive_duration(value: float | str) -> float:
+    if not (seconds := duration(value)):
+        raise InputError("must be above zero")
+    return seconds
+
+
 def resources(value: Mapping[str, float]) -> dict[str, float]:
     def custom(key: str) -> str:
         if key in (CPU, GPU, MEMORY, "cpu", "gpu"):

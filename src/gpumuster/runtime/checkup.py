@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import ray
-
 from gpumuster.discovery.outputs import fabric_doubts
 from gpumuster.discovery.visible import visible_count
 from gpumuster.model import hostlists, words
@@ -34,7 +32,7 @@ class CheckedNode:
 
 def check_cluster() -> tuple[list[CheckedNode], list[Finding]]:
     """Probe every node afresh. Nodes with the same finding share it."""
-    ray_nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    ray_nodes = topology.alive_nodes()
     names, hardware = topology.node_names(list(ray_nodes.values())), Hardware()
     hardware.recall(ray_nodes)
     hardware.ask(ray_nodes)

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RuntimeEnvSetupError
+from ray.exceptions import RayError
 
 from gpumuster.discovery import outputs, probe, visible
 from gpumuster.discovery.policy import Policy
 from gpumuster.discovery.report import Discovery, node_fields
-from gpumuster.model.errors import ClusterError, DiscoveryError
+from gpumuster.model.errors import DiscoveryError
 from gpumuster.runtime import private, probes
 
 _NAMESPACE = "gpumuster-hardware"
@@ -137,9 +137,7 @@ def _too_late(call: Any) -> Answer:
 
 def _answer(call: Any) -> Answer:
     try:
-        devices, raw = ray.get(call)
-    except RuntimeEnvSetupError as error:
-        raise ClusterError(f"Ray could not set up the job's runtime_env: {error}") from None
+        devices, raw = probes.result_of(call)
     except RayError as error:
         return Answer(None, None, f"the probe could not run: {str(error).strip().splitlines()[-1]}")
     try:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import attrs
-import ray
 
 from gpumuster.formats.files import load_topology
-from gpumuster.model.cluster import Cluster, altered
+from gpumuster.model.cluster import Cluster, Node, altered
 from gpumuster.model.gang import Gang
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Plan
@@ -57,13 +56,17 @@ class Observer:
                 return planned, view
 
     def look(self) -> View:
-        ray_nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        ray_nodes = topology.alive_nodes()
         self._hardware.recall(ray_nodes)
         idle = self._describe(ray_nodes)
         used = self.holders.read(ray_nodes, {live.id: live.node for live in idle})
         overrides = {"unhealthy": ()} if self._as_ray_sees_it else {}
         nodes = (replace(live, node=altered(live.node, used=used[live.id], **overrides)) for live in idle)
         return View(tuple(nodes), self._levels)
+
+    def idle_nodes(self) -> list[Node]:
+        """Return the nodes without their holders, which are the costly part of a look."""
+        return [live.node for live in self._describe(topology.alive_nodes())]
 
     def _describe(self, ray_nodes: Mapping[str, RayNode]) -> list[LiveNode]:
         before, self._idle = self._idle, {}

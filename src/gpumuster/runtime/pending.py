@@ -73,12 +73,12 @@ def _becomes_ready(pg: PlacementGroup, seconds: float) -> bool:
 def _explain(group: private.Group, observer: Observer) -> tuple[Gang | None, Cluster, Plan]:
     unplaced = [bundle for bundle in group.bundles if bundle.node_id is None]
     demand = GroupDemand(unplaced or group.bundles, group.strategy)
-    cluster = observer.look().cluster
+    nodes = observer.idle_nodes()
     try:
-        gang = demand.as_gang(cluster.nodes)
+        gang = demand.as_gang(nodes)
     except InputError as error:
         cause = Cause(code="search_budget", text=f"Its bundles are beyond what can be planned: {error}.")
-        return None, cluster, Plan(verdict="unknown", causes=(cause,))
+        return None, Cluster(nodes=nodes), Plan(verdict="unknown", causes=(cause,))
     planned, view = observer.plan(gang, demand.plan)
     if planned.verdict == "fits":
         planned = why_stuck(demand, view.cluster, planned) or planned

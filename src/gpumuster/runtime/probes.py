@@ -38,6 +38,14 @@ def _on_node(node_id: str) -> Any:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
+def result_of(call: Any) -> Any:
+    """Return a probe's answer. A runtime_env that fails would fail every probe, so it ends the attempt."""
+    try:
+        return ray.get(call)
+    except RuntimeEnvSetupError as error:
+        raise ClusterError(f"Ray could not set up the job's runtime_env: {error}") from None
+
+
 def _gather(calls: Mapping[K, Any], deadline: float, keep_waiting: Callable[[], bool] = lambda: True) -> dict[K, Any]:
     """Return the answers that come in time. The other calls are cancelled."""
     pending = list(calls.values())
@@ -53,9 +61,7 @@ def _gather(calls: Mapping[K, Any], deadline: float, keep_waiting: Callable[[], 
     for key, call in calls.items():
         try:
             if call not in late:
-                answers[key] = ray.get(call)
-        except RuntimeEnvSetupError as error:
-            raise ClusterError(f"Ray could not set up the job's runtime_env: {error}") from None
+                answers[key] = result_of(call)
         except RayError:
             continue
     return answers

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import ray
+
 from gpumuster.discovery.visible import resolve
 from gpumuster.model import hostlists, limits, words
 from gpumuster.model.amounts import CPU, GPU, MEMORY, from_units
@@ -26,6 +28,10 @@ _NEMO_DOMAIN = "nvlink_domain_"
 _BY_INDEX = (*IN_NODE, "links")
 
 RayNode = Mapping[str, Any]  # an entry of ray.nodes()
+
+
+def alive_nodes() -> dict[str, RayNode]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
 def fit_for_a_name(text: str) -> str:
@@ -104,9 +110,10 @@ class Sources:
         if self._discovered:
             # MIG devices, several to a GPU, are the usual reason for a list that does not match.
             return None if given else tuple(range(count))
-        if self.stated is None or not any(getattr(self.stated, field) for field in (*_BY_INDEX, "unhealthy")):
-            return self.stated.devices if self.stated and len(self.stated.devices) == count else tuple(range(count))
-        return self.stated.devices if len(self.stated.devices) == count else None
+        if self.stated and len(self.stated.devices) == count:
+            return self.stated.devices
+        names_gpus = self.stated and any(getattr(self.stated, field) for field in (*_BY_INDEX, "unhealthy"))
+        return None if names_gpus else tuple(range(count))
 
     def describe(self) -> Node:
         """Return the node, idle."""
