@@ -44,6 +44,8 @@ else:
     _LATE = {
         "place": "runtime.place",
         "wait": "runtime.pending",
+        "adopt": "runtime.adopt",
+        "diagnose": "hangs.diagnose",
         "Placement": "runtime.placement",
         "Rank": "runtime.placement",
         "discover": "discovery.probe",

@@ -188,6 +188,10 @@ def _gang_together(value: Mapping[str, Literal["all"]]) -> dict[str, Literal["al
     return _few_levels(values.mapping(value, _wide_level, everything))
 
 
+def _priority(value: int) -> int:
+    return values.integer(value)
+
+
 def _runtime_env(value: Mapping[str, Any]) -> dict[str, Any]:
     read = values.mapping(value, values.name, lambda setting: setting)
     if read.get("env_vars") is not None:
@@ -211,6 +215,7 @@ class Gang:
     exclusive: bool = attrs.field(default=False, converter=values.boolean)
     together: dict[str, Literal["all"]] = attrs.field(factory=dict, converter=_gang_together)
     exclude_nodes: tuple[str, ...] = attrs.field(default=(), converter=values.node_names)
+    priority: int = attrs.field(default=0, converter=_priority)
     runtime_env: dict[str, Any] = attrs.field(factory=dict, converter=_runtime_env)
 
     def __attrs_post_init__(self) -> None:

@@ -9,11 +9,12 @@ from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import InputError
 from gpumuster.model.gang import Gang, Role, as_gang
 from gpumuster.model.plan import Plan, PlannedRank, UnmetPreference
-from gpumuster.planning import causes, rules, wording
+from gpumuster.planning import rules, wording
 from gpumuster.planning.evidence import Evidence
 from gpumuster.planning.exact import Outcome
-from gpumuster.planning.hosts import Host, Seating, hosts_of, nodes_to_come, ranked_levels
+from gpumuster.planning.hosts import Host, Seating, hosts_of, ranked_levels
 from gpumuster.planning.job import Job
+from gpumuster.planning.refusal import refusal
 from gpumuster.planning.search import Search
 from gpumuster.planning.span import span_of
 
@@ -31,7 +32,7 @@ def plan(gang: Gang | Role, cluster: Cluster) -> Plan:
     outcome = _with_preferences(job, hosts, search)
     if not isinstance(outcome, str):
         return _fitting(job, outcome)
-    return _refusal(job, cluster, hosts, search, is_proven=outcome == "none")
+    return refusal(job, cluster, hosts, search, is_proven=outcome == "none")
 
 
 def review(gang: Gang, cluster: Cluster, ranks: Sequence[PlannedRank]) -> Plan | None:
@@ -101,21 +102,3 @@ def _unmet(job: Job, seating: Seating) -> tuple[UnmetPreference, ...]:
         for level, run in ask.prefer.items()
         if not rules.runs_are_together(seating[ask.name], level, run)
     )
-
-
-def _refusal(job: Job, cluster: Cluster, hosts: list[Host], search: Search, *, is_proven: bool) -> Plan:
-    """Return the first verdict that holds. Each needs proof that the ones before it do not."""
-    to_come = nodes_to_come(cluster, job)
-    if is_proven and to_come:
-        grown = search.fits(job, hosts_of([*cluster.nodes, *to_come], job))
-        if grown:
-            return Plan(verdict="scaling", causes=wording.with_growth(causes.explain(job, hosts), cluster, "scaling"))
-        is_proven = grown is not None
-    is_idle = not any(node.used for node in cluster.nodes)
-    idle = hosts if is_idle and not to_come else hosts_of([*cluster.nodes, *to_come], job, idle=True)
-    once_idle = (False if is_proven else None) if is_idle else Search(search.levels).fits(job, idle)
-    if once_idle is False:
-        return Plan(verdict="never", causes=causes.explain(job, idle, is_idle=True))
-    if once_idle and is_proven:
-        return Plan(verdict="busy", causes=wording.with_growth(causes.explain(job, hosts), cluster, "busy"))
-    return Plan(verdict="unknown", causes=(wording.out_of_budget(is_refused_now=is_proven),))

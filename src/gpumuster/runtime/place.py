@@ -18,6 +18,7 @@ from gpumuster.runtime.connect import ensure_connected
 from gpumuster.runtime.observe import Observer, Topology
 from gpumuster.runtime.placement import Placement
 from gpumuster.runtime.reserve import LostRace, Reservation
+from gpumuster.runtime.turns import Turn
 from gpumuster.runtime.view import View
 from gpumuster.runtime.waiting import Wait
 
@@ -47,9 +48,14 @@ def place(
     wait = Wait(gang.name, timeout=timeout, log_every=log_every)
     observer = Observer(topology)
     ensure_connected()
+    with Turn(gang, observer) as turn:
+        return _place(gang, turn, observer, wait, fail_if_never=fail_if_never)
+
+
+def _place(gang: Gang, turn: Turn, observer: Observer, wait: Wait, *, fail_if_never: bool) -> Placement:
     races_lost = 0
     while True:
-        planned, view = observer.plan(gang)
+        planned, view = turn.plan()
         if planned.verdict == "never" and fail_if_never:
             raise wait.error("cannot be placed", planned, gang, view.cluster)
         if planned.verdict != "fits":
