@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.runtime.observe import Observer
+from gpumuster.planning.planner import plan
+from gpumuster.runtime.observe import Observer, Planner
 from gpumuster.runtime.view import View
 
 
 class Turn:
     """Use as a context manager around the whole wait, and plan through it."""
 
-    def __init__(self, gang: Gang, observer: Observer) -> None:
-        self._gang, self._observer = gang, observer
+    def __init__(self, gang: Gang, observer: Observer, planner: Planner = plan) -> None:
+        self._gang, self._observer, self._planner = gang, observer, planner
 
     def __enter__(self) -> Turn:
         return self
@@ -21,4 +22,4 @@ class Turn:
         pass
 
     def plan(self) -> tuple[Plan, View]:
-        return self._observer.plan(self._gang)
+        return self._observer.plan(self._gang, self._planner)
