@@ -7,8 +7,8 @@ from gpumuster.formats.files import load_cluster, load_gang
 from gpumuster.model.cluster import Cluster, Node
 from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 from gpumuster.model.gang import Gang, Role
-from gpumuster.model.plan import Cause, Plan
-from gpumuster.planning.planner import plan
+from gpumuster.model.plan import Cause, Fix, Plan
+from gpumuster.planning.fixes import plan
 
 __all__ = [
     "Cause",
@@ -16,6 +16,7 @@ __all__ = [
     "ClusterError",
     "Discovery",
     "DiscoveryError",
+    "Fix",
     "Gang",
     "InputError",
     "MusterError",

@@ -11,7 +11,7 @@ from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import InputError
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.planning.planner import plan
+from gpumuster.planning.fixes import plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

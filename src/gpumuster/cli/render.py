@@ -37,6 +37,7 @@ def show_plan(terminal: Terminal, gang: Gang, cluster: Cluster, plan: Plan) -> N
         verdict = terminal.paint(plan.verdict, "red" if plan.verdict == "never" else "yellow")
         lines = [f"{name} does not fit ({verdict}): {_MEANINGS[plan.verdict]}"]
         lines += [_wrapped(terminal, cause.code, cause.text) for cause in plan.causes]
+        lines += [_wrapped(terminal, "fix", fix.text) for fix in plan.fixes]
         focus = list(dict.fromkeys(node for cause in plan.causes for node in cause.nodes))
     terminal.print("\n".join([*lines, *_map(terminal, gang, cluster, plan.ranks, focus)]))
 

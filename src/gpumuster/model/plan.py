@@ -24,6 +24,17 @@ Code = Literal[
     "bundle_order",
     "search_budget",
 ]
+# What only a live cluster can tell.
+LiveCode = Literal["queued", "bundle_full", "deadlock", "starting", "runtime_env", "arguments", "group", "unseen"]
+
+FixKind = Literal["release", "change_job", "add_nodes", "pin_node", "reorder_bundles"]
+_FIX_KEYS: dict[FixKind, tuple[str, ...]] = {
+    "release": ("holders",),
+    "change_job": ("set",),
+    "add_nodes": ("like", "count"),
+    "pin_node": ("node", "node_id"),
+    "reorder_bundles": ("order",),
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -41,11 +52,26 @@ class PlannedRank:
 class Cause:
     """One reason why a gang does not fit. `role` is None when it is not down to one role."""
 
-    code: Code
+    code: Code | LiveCode
     text: str
     role: str | None = None
     nodes: tuple[str, ...] = ()
     holders: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Fix:
+    """One change that, made alone, lets the gang in. Beside `text`, only the fields of its `kind` are set."""
+
+    kind: FixKind
+    text: str
+    holders: tuple[str, ...] = ()
+    set: dict[str, Any] = attrs.field(factory=dict, hash=False)
+    like: str | None = None
+    count: int | None = None
+    node: str | None = None
+    node_id: str | None = None
+    order: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -59,12 +85,13 @@ class UnmetPreference:
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """A verdict with its evidence: `ranks` when the gang fits, `causes` when it does not."""
+    """A verdict with its evidence: `ranks` when the gang fits, `causes` and `fixes` when it does not."""
 
     verdict: Verdict
     ranks: tuple[PlannedRank, ...] = ()
     unmet_preferences: tuple[UnmetPreference, ...] = ()
     causes: tuple[Cause, ...] = ()
+    fixes: tuple[Fix, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `muster plan --json` prints."""
@@ -79,4 +106,5 @@ class Plan:
             "ranks": [listed(rank) for rank in self.ranks],
             "unmet_preferences": [listed(unmet) for unmet in self.unmet_preferences],
             "causes": [listed(cause) for cause in self.causes],
+            "fixes": [{key: listed(fix)[key] for key in ("kind", *_FIX_KEYS[fix.kind], "text")} for fix in self.fixes],
         }

@@ -14,7 +14,7 @@ from gpumuster.model.cluster import Cluster, Node, altered
 from gpumuster.model.gang import Gang
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Plan
-from gpumuster.planning.planner import plan
+from gpumuster.planning.fixes import plan
 from gpumuster.runtime import notes, topology
 from gpumuster.runtime.hardware import Hardware
 from gpumuster.runtime.holders import Holders

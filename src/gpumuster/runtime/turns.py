@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.planning.planner import plan
+from gpumuster.planning.fixes import plan
 from gpumuster.runtime.observe import Observer, Planner
 from gpumuster.runtime.view import View
 

@@ -72,4 +72,5 @@ def _report(plan: Plan, gang: Gang | None, cluster: Cluster, remark: str) -> str
     if gang is not None:
         needed, registered, free = map(words.amount, gpu_balance(gang, cluster))
         head += f" GPUs: {needed} needed, {registered} registered, {free} free."
-    return "\n  ".join(filter(None, [head, *(f"{cause.code}: {cause.text}" for cause in plan.causes), remark]))
+    causes = [f"{cause.code}: {cause.text}" for cause in plan.causes]
+    return "\n  ".join(filter(None, [head, *causes, *(f"fix: {fix.text}" for fix in plan.fixes), remark]))

@@ -1,0 +1,25 @@
+"""Ways out of a refusal. Each has been planned again and found to fit, and has nothing to spare."""
+
+import attrs
+
+from gpumuster.model.cluster import Cluster
+from gpumuster.model.gang import Gang, Role, as_gang
+from gpumuster.model.plan import Plan
+from gpumuster.planning import planner
+from gpumuster.planning.fixes.add_nodes import add_nodes
+from gpumuster.planning.fixes.change_job import change_job, without_gpus
+from gpumuster.planning.fixes.release import release
+from gpumuster.planning.fixes.trial import Trial
+
+
+def plan(gang: Gang | Role, cluster: Cluster) -> Plan:
+    """Return where each rank would go, or why the gang does not fit and what would help. Nothing is reserved."""
+    planned = planner.plan(gang, cluster)
+    return planned if planned.verdict == "fits" else with_fixes(planned, as_gang(gang), cluster)
+
+
+def with_fixes(refusal: Plan, gang: Gang, cluster: Cluster) -> Plan:
+    trial = Trial(gang, cluster)
+    freeing = None if refusal.verdict == "never" else release(trial)
+    fixes = [fix for fix in (freeing, *change_job(trial, refusal.causes), add_nodes(trial)) if fix]
+    return attrs.evolve(refusal, fixes=tuple(fixes or without_gpus(trial)))

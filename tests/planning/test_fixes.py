@@ -1,0 +1,166 @@
+"""Every fix is applied as a user would, to the files, and judged by the brute-force oracle."""
+
+import copy
+import functools
+import itertools
+import random
+
+import pytest
+
+import gpumuster as gm
+from gpumuster.planning import planner
+from tests.planning import oracle
+from tests.planning.cases import plan_of, random_case
+
+
+def crowded_by_many(seed):
+    """A random case whose holders are many, and some on several nodes."""
+    job, cluster = random_case(seed)
+    rng = random.Random(seed)
+    for node in cluster["nodes"]:
+        node["used"] = [
+            {"by": rng.choice("pqrstuv"), "gpu": {gpu: rng.choice([0.25, 0.5])}}
+            for gpu in [*range(node["gpus"])] * 2
+            if rng.random() < 0.4
+        ]
+    return job, cluster
+
+
+@functools.cache
+def refusals():
+    cases = [(seed, *make(seed)) for make in (random_case, crowded_by_many) for seed in range(200)]
+    planned = [(*case, plan_of(*case[1:]).to_dict()) for case in cases]
+    return [case for case in planned if case[3]["verdict"] != "fits"]
+
+
+def fixes(kind):
+    found = [(*case[:3], fix) for case in refusals() for fix in case[3]["fixes"] if fix["kind"] == kind]
+    assert len(found) > 40
+    return found
+
+
+def released(nodes, holders):
+    return [{**node, "used": [use for use in node.get("used", []) if use["by"] not in holders]} for node in nodes]
+
+
+def changed(job, settings):
+    job = copy.deepcopy(job)
+    for place, value in settings.items():
+        role, _, field = place.rpartition(".")
+        fields = job["roles"][role] if role else job
+        fields.pop(field, None)
+        fields.update({} if value is None else {field: value})
+    return job
+
+
+def with_copies(cluster, like, count):
+    (model,) = [node for node in [*cluster["nodes"], *cluster.get("scalable", [])] if node["name"] == like]
+    fresh = {field: value for field, value in model.items() if field not in ("used", "unhealthy", "count")}
+    return [*cluster["nodes"], *({**fresh, "name": f"copy{number}"} for number in range(count))]
+
+
+def fits(job, nodes):
+    try:
+        gang = gm.Gang(**job)
+    except gm.InputError:
+        return False
+    if sum(node["gpus"] for node in nodes) > 8 or sum(role.ranks for role in gang.roles.values()) > 6:
+        # Brute force would take seconds.
+        return planner.plan(gang, gm.Cluster(nodes=nodes)).verdict == "fits"
+    return oracle.fits(job, nodes)
+
+
+def test_every_refusal_has_a_fix_and_a_release_where_one_would_help():
+    for seed, job, cluster, plan in refusals():
+        kinds = [fix["kind"] for fix in plan["fixes"]]
+        assert kinds, seed
+        assert ("release" in kinds) == fits(job, oracle.idle(cluster["nodes"])), seed
+
+
+def test_a_release_fits_and_no_smaller_one_does():
+    for seed, job, cluster, fix in fixes("release"):
+        nodes = cluster["nodes"]
+        assert fits(job, released(nodes, fix["holders"])), seed
+        everyone = {use["by"] for node in nodes for use in node.get("used", [])}
+        smaller = itertools.combinations(everyone, len(fix["holders"]) - 1)
+        assert not any(fits(job, released(nodes, holders)) for holders in smaller), seed
+
+
+def test_added_nodes_fit_and_fewer_of_any_kind_do_not():
+    for seed, job, cluster, fix in fixes("add_nodes"):
+        assert fits(job, with_copies(cluster, fix["like"], fix["count"])), seed
+        for node in [*cluster["nodes"], *cluster.get("scalable", [])] if fix["count"] > 1 else ():
+            assert not fits(job, with_copies(cluster, node["name"], fix["count"] - 1)), seed
+
+
+def test_a_changed_job_fits_and_no_part_of_the_change_can_be_taken_back():
+    for seed, job, cluster, fix in fixes("change_job"):
+        nodes, settings = cluster["nodes"], fix["set"]
+        assert fits(changed(job, settings), nodes), seed
+        for place, value in settings.items():
+            others = {other: kept for other, kept in settings.items() if other != place}
+            field = place.rpartition(".")[2]
+            # Without `gpu_memory`, a `gpu` of 1 is the default.
+            assert (field, value) == ("gpu", 1) or not fits(changed(job, others), nodes), (seed, place)
+            step = {"ranks": 1, "memory": 1, "gpu_memory": 1, "cpu": 0.0001, "gpu": 0.0001}.get(field)
+            if step and value:
+                nearer = value + 1 if field == "gpu" and value >= 1 else round(value + step, 4)
+                assert not fits(changed(job, {**others, place: nearer}), nodes), (seed, place)
+
+
+def fixes_for(roles, nodes, **cluster):
+    plan = gm.plan(gm.Gang(roles=roles), gm.Cluster(nodes=nodes, **cluster))
+    return {fix.kind: fix for fix in reversed(plan.fixes)}
+
+
+def test_colocated_roles_shrink_together():
+    roles = {"train": {"ranks": 16, "gpu": 0.6}, "rollout": {"ranks": 16, "gpu": 0.3, "colocate": "train"}}
+    found = fixes_for(roles, [{"name": "h100-1", "gpus": 8}])
+    assert found["change_job"].set == {"train.ranks": 8, "rollout.ranks": 8}
+    assert (found["add_nodes"].like, found["add_nodes"].count) == ("h100-1", 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "meant"),
+    [
+        ({"resources": {"sssd": 1}}, {"a.resources": {"ssd": 1}}),
+        ({"labels": {"pol": "spot"}}, {"a.labels": {"pool": ["spot"]}}),
+        ({"labels": {"pool": "Spot"}}, {"a.labels": {"pool": "spot"}}),
+    ],
+)
+def test_a_slip_of_the_keyboard_is_mended(asked, meant):
+    node = {"name": "n", "gpus": 1, "resources": {"ssd": 1}, "labels": {"pool": "spot"}}
+    assert fixes_for({"a": {"ranks": 1, **asked}}, [node])["change_job"].set == meant
+
+
+def test_among_hundreds_of_holders_the_node_with_the_fewest_is_cleared():
+    def node(number, holders):
+        used = [{"by": f"job{number}-{gpu % holders}", "gpu": {gpu: 0.5}} for gpu in range(8)]
+        return {"name": f"n{number}", "gpus": 8, "used": used}
+
+    nodes = [node(number, 3 if number == 37 else 8) for number in range(60)]
+    assert fixes_for({"a": {"ranks": 1, "gpu": 8}}, nodes)["release"].holders == ("job37-0", "job37-1", "job37-2")
+
+
+def test_the_rack_with_the_fewest_holders_is_cleared():
+    nodes = [
+        {
+            "name": f"r{rack}n{number}",
+            "gpus": 4,
+            "topology": {"nvlink_domain": f"r{rack}"},
+            "used": [{"by": f"job{rack}-{number}", "gpu": {0: 1}}] * (number < (2 if rack == 11 else 5)),
+        }
+        for rack in range(20)
+        for number in range(8)
+    ]
+    role = {"ranks": 32, "ranks_per_node": 4, "segment": 8}
+    assert fixes_for({"a": role}, nodes)["release"].holders == ("job11-0", "job11-1")
+
+
+def test_nodes_past_the_autoscalers_limit_say_so():
+    found = fixes_for({"a": {"ranks": 24}}, [{"name": "head"}], scalable=[{"name": "h100", "gpus": 8, "count": 1}])
+    assert found["add_nodes"].text == "Add 3 nodes of the type h100, which takes raising the autoscaler's limit by 2."
+
+
+def test_a_cluster_with_no_gpu_at_all_leaves_only_doing_without():
+    assert fixes_for({"a": {"ranks": 2}}, [{"name": "head"}])["change_job"].set == {"a.gpu": 0}
