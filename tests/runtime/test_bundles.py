@@ -1,10 +1,11 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from gpumuster.model.amounts import WHOLE
 from gpumuster.runtime.allocator import allocate
-from gpumuster.runtime.bundles import Bundle, as_given, schedule
+from gpumuster.runtime.bundles import Bundle, grouped, on_rising_slots, schedule
 
 
 def carry_out(steps, free):
@@ -50,8 +51,16 @@ def test_small_shares_on_idle_gpus_need_one_filler_group_however_many_nodes():
     assert steps.waves == [bundles]
 
 
-def test_like_bundles_trade_ranks_so_that_gpus_rise():
-    first, second = Bundle("a", (0,), 6000, ranks=("r0",)), Bundle("a", (1,), 6000, ranks=("r1",))
-    real = as_given({first: (3,), second: (2,)})
-    assert (real[first].ranks, real[first].slots) == (("r1",), (3,))
-    assert (real[second].ranks, real[second].slots) == (("r0",), (2,))
+def test_groups_on_rising_slots_keep_their_order_on_partly_used_nodes():
+    steered = 0
+    for seed in range(1000):
+        rng = random.Random(seed)
+        free = {node: [rng.choice([0, 2500, 4000, 7000, WHOLE, WHOLE, WHOLE]) for _ in range(8)] for node in "ab"}
+        bundles = [bundle for node in free for bundle in random_bundles(rng, node, free[node])]
+        bundles = on_rising_slots([replace(bundle, group=(bundle.node_id, rng.randrange(2))) for bundle in bundles])
+        steps = schedule(bundles, free)
+        assert carry_out(steps, free) == {bundle: bundle.slots for bundle in bundles}, seed
+        made = [group for wave in steps.waves for group in grouped(wave, lambda bundle: bundle.group)]
+        assert set(map(tuple, made)) == set(map(tuple, grouped(bundles, lambda bundle: bundle.group))), seed
+        steered += bool(steps.steering)
+    assert steered > 500

@@ -167,14 +167,60 @@ def rival(monkeypatch):
     """Runs real Ray work in the gap between each look at the cluster and the reservation that follows it."""
     look, moves = Observer.plan, []
 
-    def look_then_lose(observer, gang):
-        seen = look(observer, gang)
+    def look_then_lose(*arguments):
+        seen = look(*arguments)
         if moves and seen[0].verdict == "fits":
             moves.pop(0)(seen[0])
         return seen
 
     monkeypatch.setattr(Observer, "plan", look_then_lose)
     return moves
+
+
+def test_bundle_index_is_rank_on_partly_used_nodes():
+    live.ready_group([{"GPU": 1}, {"GPU": 1}], "wide")
+    live.holder("wide", 0.3)
+    ray.util.remove_placement_group(private.group_handle(live.groups()[0]["placement_group_id"]))
+    roles = {
+        "driver": gm.Role(ranks=1, gpu=0),
+        "rollout": gm.Role(ranks=6, gpu=0.2, colocate="train"),
+        "train": gm.Role(ranks=6, gpu=0.4, nodes=["rack1", "wide"]),
+    }
+    with gm.place(gm.Gang(roles=roles), timeout=60) as placement:
+        assert [rank.bundle_index for rank in (*placement["train"], *placement["rollout"])] == [*range(6)] * 2
+        assert live.where_actors_land(placement["train"]) == places(placement["train"])
+        assert places(placement["train"])[2:] == [("wide", (gpu,)) for gpu in range(4)]
+        assert len(live.groups()) == 1
+
+
+def test_per_node_makes_a_group_for_each_node_of_a_role_with_bundle_index_as_local_rank():
+    roles = {
+        "train": gm.Role(ranks=4, gpu=0.25, ranks_per_node=2, nodes=["rack1", "wide"]),
+        "critic": gm.Role(ranks=4, gpu=0.2, colocate="train"),
+        "reward": gm.Role(ranks=2, nodes="wide"),
+    }
+    with gm.place(gm.Gang(roles=roles), layout="per_node", timeout=60) as placement:
+        ranks = [*placement["train"], *placement["reward"]]
+        assert live.where_actors_land(ranks) == places(ranks)
+        assert [rank.bundle_index for rank in (*ranks, *placement["critic"])] == [0, 1] * 5
+        assert len({rank.placement_group.id for rank in ranks}) == 3
+        assert [len(group["bundles"]) for group in live.groups()] == [2, 2, 2]
+
+
+def test_per_node_groups_are_given_up_together(rival):
+    held = []
+    rival += [lambda _: live.ready_group([{"GPU": 1}], "rack2"), lambda _: held.extend(live.groups())]
+    with gm.place(gm.Role(ranks=4, ranks_per_node=2, nodes=["rack[1-2]", "wide"]), layout="per_node") as placement:
+        assert [rank.node for rank in placement["main"]] == ["rack1", "rack1", "wide", "wide"]
+    assert [group["name"] for group in held] == [""]
+
+
+def test_per_node_says_what_it_cannot_lay_out():
+    with pytest.raises(gm.InputError, match="'main' has 'stack'"):
+        gm.place(gm.Role(ranks=2, gpu=0.5, stack=True), layout="per_node")
+    stated = gm.Cluster(nodes=[{"name": "wide", "gpus": 4, "numa": [[0, 2], [1, 3]]}])
+    with pytest.raises(gm.InputError, match="rules need another order"):
+        gm.place(gm.Role(ranks=4, together={"numa": 2}), topology=stated, layout="per_node")
 
 
 def test_other_gpus_than_planned_are_kept_if_they_break_no_rule(rival, caplog):
@@ -279,7 +325,8 @@ def test_rival_gangs_all_get_distinct_gpus():
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"timeout": -1}, {"log_every": 0}, {"timeout": "soon"}, {"topology": "absent.yaml"}]
+    "arguments",
+    [{"timeout": -1}, {"log_every": 0}, {"timeout": "soon"}, {"topology": "absent.yaml"}, {"layout": "per-node"}],
 )
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(gm.InputError):

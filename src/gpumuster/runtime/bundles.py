@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Literal
 
 from gpumuster.model.amounts import GPU, MEMORY, WHOLE, resource_units, to_units
 from gpumuster.model.gang import Gang
-from gpumuster.model.plan import Plan, PlannedRank
+from gpumuster.model.plan import PlannedRank
 from gpumuster.runtime.allocator import Slots, for_ray, replay
 from gpumuster.runtime.view import View
 
 # Two of these never fit on one GPU.
 UNSTACKABLE = WHOLE // 2 + 1
+
+Layout = Literal["single", "per_node"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,7 @@ class Bundle:
     share: int  # units of each slot
     others: Mapping[str, int] = field(default_factory=dict)
     ranks: tuple[PlannedRank, ...] = ()
+    group: Hashable = None  # bundles that agree on this go into one placement group
 
     @property
     def gpu(self) -> int:
@@ -34,22 +39,46 @@ class Bundle:
         return asked or {MEMORY: 1}
 
 
-def bundles_for(gang: Gang, plan: Plan, view: View, *, padded: bool = False) -> list[Bundle]:
-    """Return a bundle for each shared GPU, and otherwise for each rank, in rank order."""
+def bundles_for(
+    gang: Gang, ranks: Iterable[PlannedRank], view: View, *, layout: Layout = "single", padded: bool = False
+) -> list[Bundle]:
+    """Return a bundle for each shared GPU, and otherwise for each rank, in rank order. Those with GPUs come first."""
     tenants: dict[object, list[PlannedRank]] = {}
-    for rank in plan.ranks:
+    for rank in sorted(ranks, key=lambda rank: not rank.gpus):
         tenants.setdefault((rank.node, rank.gpus) if rank.gpus else rank, []).append(rank)
     needs = {name: resource_units(role.cpu, role.memory, role.resources) for name, role in gang.roles.items()}
     bundles = []
-    for ranks in tenants.values():
-        others = Counter[str]()
-        for rank in ranks:
+    for sharing in tenants.values():
+        first, others = sharing[0], Counter[str]()
+        for rank in sharing:
             others.update(needs[rank.role])
-        share = WHOLE if gang.exclusive else max(sum(to_units(rank.share) for rank in ranks), padded * UNSTACKABLE)
-        node = view.by_name[ranks[0].node]
-        slots = tuple(sorted(map(node.node.devices.index, ranks[0].gpus)))
-        bundles.append(Bundle(node.id, slots, share, others, tuple(ranks)))
+        share = WHOLE if gang.exclusive else max(sum(to_units(rank.share) for rank in sharing), padded * UNSTACKABLE)
+        node = view.by_name[first.node]
+        slots = tuple(sorted(map(node.node.devices.index, first.gpus)))
+        group = (gang.roles[first.role].colocate or first.role, node.id) if layout == "per_node" else None
+        bundles.append(Bundle(node.id, slots, share, others, tuple(sharing), group))
     return bundles
+
+
+def grouped(bundles: Iterable[Bundle], key: Callable[[Bundle], Hashable]) -> list[list[Bundle]]:
+    groups: dict[Hashable, list[Bundle]] = {}
+    for bundle in bundles:
+        groups.setdefault(key(bundle), []).append(bundle)
+    return list(groups.values())
+
+
+def _alike(bundle: Bundle) -> Hashable:
+    """Like bundles get rising slots from Ray, whatever else is on the node."""
+    return bundle.node_id, bundle.group, bundle.share if bundle.slots else 0
+
+
+def on_rising_slots(bundles: Sequence[Bundle]) -> list[Bundle]:
+    """Return the bundles, with like ones trading GPUs so that Ray can take each group as it is listed."""
+    traded = {}
+    for alike in grouped(bundles, _alike):
+        slots = iter(sorted(slot for bundle in alike for slot in bundle.slots))
+        traded.update({bundle: replace(bundle, slots=tuple(islice(slots, len(bundle.slots)))) for bundle in alike})
+    return [traded[bundle] for bundle in bundles]
 
 
 @dataclass(frozen=True)
@@ -57,8 +86,8 @@ class Schedule:
     """Reserve `steering` in order. Then for each wave, drop its holders and reserve it. Then drop the rest.
 
     A holder takes what a bundle of its wave is to get, and a filler takes the rest of the GPU, so that the
-    bundle has nowhere else to go. There is one wave unless bundles of several GPUs interleave on a node,
-    which no order within one group can bring about.
+    bundle has nowhere else to go. A wave has at most one placement group on each node. Bundles of several GPUs
+    that interleave take a further wave, since no order within one group can bring that about.
     """
 
     steering: list[tuple[int | None, list[Bundle]]]  # the wave that these hold, or None for fillers
@@ -67,43 +96,43 @@ class Schedule:
 
 
 def schedule(bundles: Sequence[Bundle], free: Mapping[str, Sequence[int]]) -> Schedule:
-    """Return the steps for these bundles, given each node's free units by slot."""
-    on_node: dict[str, list[Bundle]] = {}
-    for bundle in bundles:
-        on_node.setdefault(bundle.node_id, []).append(bundle)
-    orders: dict[str, deque[Bundle]] = {}
+    """Return the steps for these bundles, given each node's free units by slot. Their order is kept where it can be."""
+    by_slot = {
+        _alike(alike[0]): iter(sorted(alike, key=lambda bundle: bundle.slots)) for alike in grouped(bundles, _alike)
+    }
+    traded = {bundle: next(by_slot[_alike(bundle)]) for bundle in bundles}
     walks: dict[str, deque[tuple[int | None, Bundle]]] = {}
     wave_of: dict[Bundle, int] = {}
-    for node_id, own in on_node.items():
-        order = _order_that_works(own, free[node_id])
-        if order is None:
-            order = sorted(own, key=lambda bundle: bundle.slots)
-            wave_of.update(_waves(order))
-            walks[node_id] = deque(_walk(node_id, order, free[node_id], wave_of))
-        orders[node_id] = deque(order)
-    waves: list[list[Bundle]] = [[] for _ in range(1 + max(wave_of.values(), default=0))]
-    # Each node's bundles trade places only among themselves, so the list stays near rank order.
-    for bundle in [orders[bundle.node_id].popleft() for bundle in bundles]:
-        waves[wave_of.get(bundle, 0)].append(bundle)
-    return Schedule(_in_step(list(walks.values()), len(waves)), waves, frozenset(walks))
+    for own in grouped(bundles, lambda bundle: bundle.node_id):
+        node_id, groups = own[0].node_id, grouped(own, lambda bundle: bundle.group)
+        if _lands_as_planned([bundle for group in groups for bundle in group], free[node_id]):
+            traded.update({bundle: bundle for bundle in own})
+            wave_of.update({bundle: wave for wave, group in enumerate(groups) for bundle in group})
+            continue
+        waves = _waves([[traded[bundle] for bundle in group] for group in groups])
+        wave_of.update(waves)
+        order = sorted(waves, key=waves.__getitem__)
+        if not _lands_as_planned(order, free[node_id]):
+            walks[node_id] = deque(_walk(node_id, order, free[node_id], waves))
+    in_waves = sorted(grouped(traded.values(), wave_of.__getitem__), key=lambda wave: wave_of[wave[0]])
+    return Schedule(_in_step(list(walks.values()), len(in_waves)), in_waves, frozenset(walks))
 
 
 def _lands_as_planned(bundles: Sequence[Bundle], free: Sequence[int]) -> bool:
     return replay(free, (bundle.gpu for bundle in bundles)) == [bundle.slots for bundle in bundles]
 
 
-def _order_that_works(bundles: list[Bundle], free: Sequence[int]) -> list[Bundle] | None:
-    fullest_first = sorted(bundles, key=lambda bundle: [(free[slot], slot) for slot in bundle.slots])
-    return next((order for order in (bundles, fullest_first) if _lands_as_planned(order, free)), None)
-
-
-def _waves(by_slot: Sequence[Bundle]) -> dict[Bundle, int]:
-    ends: list[int] = []
-    wave_of = {}
-    for bundle in by_slot:
-        if bundle.slots and bundle.share == WHOLE:
-            wave = wave_of[bundle] = next((wave for wave, end in enumerate(ends) if end < bundle.slots[0]), len(ends))
-            ends[wave : wave + 1] = [bundle.slots[-1]]
+def _waves(groups: Sequence[Sequence[Bundle]]) -> dict[Bundle, int]:
+    """Return the wave of each bundle of one node."""
+    wave_of: dict[Bundle, int] = {}
+    for group in groups:
+        first, ends = 1 + max(wave_of.values(), default=-1), list[int]()
+        for bundle in group:
+            wave = 0
+            if bundle.slots and bundle.share == WHOLE:
+                wave = next((wave for wave, end in enumerate(ends) if end < bundle.slots[0]), len(ends))
+                ends[wave : wave + 1] = [bundle.slots[-1]]
+            wave_of[bundle] = first + wave
     return wave_of
 
 
@@ -137,16 +166,3 @@ def _in_step(walks: list[deque[tuple[int | None, Bundle]]], waves: int) -> list[
             if taken:
                 rounds.append((kind, taken))
     return rounds
-
-
-def as_given(given: Mapping[Bundle, Slots]) -> dict[Bundle, Bundle]:
-    """Return what each bundle really is. Like bundles of a node trade their ranks, so that GPUs still rise."""
-    alike: dict[object, list[Bundle]] = {}
-    for bundle in given:
-        alike.setdefault((bundle.node_id, bundle.gpu, frozenset(bundle.others.items())), []).append(bundle)
-    real = {}
-    for bundles in alike.values():
-        planned = sorted(bundles, key=lambda bundle: bundle.slots)
-        for bundle, tenants in zip(sorted(bundles, key=given.__getitem__), planned, strict=True):
-            real[bundle] = replace(tenants, slots=given[bundle])
-    return real

@@ -6,7 +6,7 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import ray
@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from gpumuster.model.amounts import WHOLE
 from gpumuster.runtime import notes, probes
 from gpumuster.runtime.allocator import Slots
-from gpumuster.runtime.bundles import Bundle, Schedule
+from gpumuster.runtime.bundles import Bundle, Schedule, grouped
 from gpumuster.runtime.view import View
 
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
@@ -48,37 +48,48 @@ class Reservation:
         """Raises LostRace once Ray has refused for `patience` seconds. After any error, call `release`."""
         steering = {f"{self.name}:steer-{number}": step for number, step in enumerate(steps.steering)}
         for name, (_, bundles) in steering.items():
-            self._create(name, bundles, patience=patience)
+            self._create({name: bundles}, patience=patience)
         for wave, bundles in enumerate(steps.waves):
             holders = [name for name, (holds, _) in steering.items() if holds == wave]
+            wanted = {
+                f"{self.name}:{number + 1}" if number else self.name: group
+                for number, group in enumerate(grouped(bundles, lambda bundle: bundle.group), len(self.groups))
+            }
+            for name, group in wanted.items():
+                self._publish(name, group)
             for name in holders:
                 self._remove(name)
-            name = f"{self.name}:{wave + 1}" if wave else self.name
-            self._publish(name, bundles)
-            self.groups[name] = (
-                self._create(name, bundles, patience=patience + _STALE_SECONDS * bool(holders)),
-                bundles,
-            )
+            granted = self._create(wanted, patience=patience + _STALE_SECONDS * bool(holders))
+            self.groups.update({name: (granted[name], group) for name, group in wanted.items()})
         for name in steering:
             self._remove(name)
 
-    def _create(self, name: str, bundles: Sequence[Bundle], *, patience: float) -> PlacementGroup:
-        give_up = time.monotonic() + patience
+    def _create(self, wanted: Mapping[str, Sequence[Bundle]], *, patience: float) -> dict[str, PlacementGroup]:
+        """Ask for these groups all at once."""
+        give_up, granted = time.monotonic() + patience, dict[str, PlacementGroup]()
         while True:
-            # Noted first: Ctrl-C can come after Ray has the request and before we have the handle.
-            self._requested[name] = None
-            group = self._requested[name] = ray.util.placement_group(
-                [bundle.resources() for bundle in bundles],
-                strategy="PACK",
-                name=name,
-                bundle_label_selector=[{"ray.io/node-id": bundle.node_id} for bundle in bundles],
-            )
-            if _is_granted(group):
-                return group
-            self._remove(name)
+            asked = {name: self._request(name, bundles) for name, bundles in wanted.items() if name not in granted}
+            for name, group in asked.items():
+                if _is_granted(group):
+                    granted[name] = group
+                else:
+                    self._remove(name)
+            if len(granted) == len(wanted):
+                return granted
             if time.monotonic() >= give_up:
                 raise LostRace("Ray no longer had the planned resources")
             time.sleep(0.02)
+
+    def _request(self, name: str, bundles: Sequence[Bundle]) -> PlacementGroup:
+        # Noted first: Ctrl-C can come after Ray has the request and before we have the handle.
+        self._requested[name] = None
+        self._requested[name] = ray.util.placement_group(
+            [bundle.resources() for bundle in bundles],
+            strategy="PACK",
+            name=name,
+            bundle_label_selector=[{"ray.io/node-id": bundle.node_id} for bundle in bundles],
+        )
+        return self._requested[name]
 
     def _remove(self, name: str) -> None:
         if name in self._requested:
