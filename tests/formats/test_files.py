@@ -3,6 +3,7 @@ import json
 import pytest
 
 import gpumuster as gm
+from gpumuster.cli.main import main
 
 
 @pytest.fixture
@@ -73,9 +74,21 @@ def test_spaces_around_a_name_do_not_make_another_unit(write):
     assert (cluster.nodes[0].name, cluster.nodes[0].topology) == ("می\u200cرود", {"rack": "a"})
 
 
-def test_a_json_file_gets_jsons_complaint(tmp_path):
-    (tmp_path / "cluster.json").write_text('{\n// nodes\n"nodes": []}')
-    with pytest.raises(gm.InputError, match="line 2, column 1 is not JSON"):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n// nodes\n"nodes": []}', "line 2, column 1 is not JSON.*no comments"),
+        ('{"nodes": [{"name": "a"},\n]}', "remove the comma|trailing comma"),
+        ("{'nodes': []}", "plain double quotes"),
+        ("{\u201cnodes\u201d: []}", "plain double quotes"),
+        ('```json\n{"nodes": []}\n```', "remove the Markdown fence"),
+        ('{"nodes":\xa0[]}', "line 1 has a no-break space"),
+        ("{\0}\0", "UTF-16 without a byte-order mark"),
+    ],
+)
+def test_a_json_file_gets_jsons_complaint(tmp_path, content, cause):
+    (tmp_path / "cluster.json").write_bytes(content.encode())
+    with pytest.raises(gm.InputError, match=cause):
         gm.load_cluster(tmp_path / "cluster.json")
 
 
@@ -110,7 +123,12 @@ ALIAS_CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ra
         ("a: 1\n---\nb: 2", None, "holds 2 YAML documents"),
         ("name: !!python/object/apply:os.getcwd []", "name", "is not supported"),
         ("name: &loop [*loop]", "name[0]", "has no finished anchor"),
-        (b"name: caf\xe9", None, "is not UTF-8 text"),
+        ("Roles: {}", "Roles", "did you mean 'roles'?"),
+        ("roles: {a: {RANKS: 1}}", "roles.a.RANKS", "did you mean 'ranks'?"),
+        (b"\nname: caf\xe9", None, "is not UTF-8 text on line 2"),
+        ("roles: {}".encode("utf-16-le"), None, "UTF-16 without a byte-order mark"),
+        ("roles: {}".encode("utf-32"), None, "UTF-32"),
+        ("roles: {}".encode("utf-16")[:-1], None, "cut short"),
         (b"\x00\x01", None, "control characters"),
         pytest.param(LAUGHS, ..., "limit of 5,000,000 values", id="laughs"),
         pytest.param(ALIAS_CHAIN, ..., "limit of 32 levels", id="alias chain"),
@@ -134,3 +152,20 @@ def test_what_is_no_file_of_a_sensible_size_is_refused(tmp_path):
     ]:
         with pytest.raises(gm.InputError, match=cause):
             gm.load_cluster(path)
+
+
+def test_quoted_numbers_spaced_sizes_and_an_editors_key_read_the_same(write):
+    role = {"ranks": " 2 ", "gpu": "0.5", "min_gpu_memory": "80 GB", "memory": "32\xa0gib", "stack": "TRUE"}
+    gang = gm.load_gang(write(json.dumps({"$schema": "job.json", "roles": {"a": role}})))
+    assert gang.roles["a"] == gm.Role(ranks=2, gpu=0.5, min_gpu_memory=80 * 10**9, memory=32 << 30, stack=True)
+
+
+def test_a_size_without_its_unit_is_read_as_bytes_with_a_warning(write, capsys):
+    cluster = write("nodes: [{name: 'n[1-9]', gpus: 1, gpu_memory: 81920, memory: 1TiB}]")
+    job = cluster.with_name("job.yaml")
+    job.write_text("roles: {a: {ranks: 1, min_gpu_memory: 80, memory: 1MiB}}")
+    assert main(["plan", str(job), "--cluster", str(cluster)]) == 0
+    assert [line.partition(". ")[0] for line in capsys.readouterr().err.splitlines()] == [
+        "muster: min_gpu_memory of role 'a' is 80 bytes",
+        "muster: gpu_memory of node 'n1' is 81,920 bytes",
+    ]

@@ -35,8 +35,11 @@ def read_text(path: Path, most_bytes: int = limits.FILE_BYTES, errors: str = "st
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
-    except UnicodeError:
-        raise InputError("is not UTF-8 text") from None
+    except UnicodeDecodeError as error:
+        if is_utf16:
+            raise InputError("starts as UTF-16 text, but is damaged or cut short") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"is not UTF-8 text on line {line}; save it as UTF-8") from None
 
 
 def parse_document(text: str, *, is_json: bool = False) -> Any:
@@ -52,10 +55,34 @@ def parse_document(text: str, *, is_json: bool = False) -> Any:
         raise
     except ValueError as error:
         if is_json and isinstance(error, json.JSONDecodeError) and text.strip():
-            raise InputError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from None
+            raise InputError(_json_error(error)) from None
         return _read_yaml(text)
     _check_nesting(document)
     return document
+
+
+def _json_error(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        hint = "; JSON has no comments, but YAML has"
+    elif before.endswith(",") and rest.startswith(("}", "]")):
+        hint = "; remove the comma before it"
+    elif rest.startswith(("'", "\u201c", "\u2018")):
+        hint = '; JSON takes only plain double quotes (")'
+    else:
+        hint = _hint(error.doc, error.pos)
+    return f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}{hint}"
+
+
+def _hint(text: str, position: int) -> str:
+    """Return what copying or saving has done to a file that stops making sense here, if that is clear."""
+    if "\0" in text:
+        return "; if it is UTF-32, or UTF-16 without a byte-order mark, save it as UTF-8"
+    if text.startswith("`", position):
+        return "; remove the Markdown fence"
+    if (space := text.find("\xa0")) >= 0:
+        return "; line {} has a no-break space, which counts as a letter".format(text.count("\n", 0, space) + 1)
+    return ""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -88,7 +115,7 @@ def _read_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_error(error, text)) from None
     except yaml.YAMLError:
-        raise InputError("is not YAML or JSON: it holds control characters") from None
+        raise InputError(f"is not YAML or JSON: it holds control characters{_hint(text, 0)}") from None
     documents = [document for document in documents if document is not None]
     if len(documents) != 1:
         raise InputError(f"holds {len(documents)} YAML documents instead of one" if documents else "is empty")
@@ -101,14 +128,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
         return f"is not YAML or JSON: {error.problem}"
     if "nesting" in str(error.problem):
         return _too_deep().cause
-    hints = {
-        "\t": "; YAML is indented with spaces, not tabs",
-        "[": "; inside { } or [ ], quote a host list",
-        "`": "; remove the Markdown fence",
-    }
-    hint = hints.get(text[mark.index : mark.index + 1], "")
-    if (space := text.find("\xa0")) >= 0 and not hint:
-        hint = "; line {} has a no-break space, which YAML takes for a letter".format(text.count("\n", 0, space) + 1)
+    hints = {"\t": "; YAML is indented with spaces, not tabs", "[": "; inside { } or [ ], quote a host list"}
+    hint = hints.get(text[mark.index : mark.index + 1]) or _hint(text, mark.index)
     return f"line {mark.line + 1}, column {mark.column + 1} is not YAML: {error.problem}{hint}"
 
 

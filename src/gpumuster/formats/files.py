@@ -1,21 +1,25 @@
 """Job files and cluster files."""
 
 import contextlib
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gpumuster.formats import kubernetes, slurm
 from gpumuster.formats.document import Bare, parse_document, read_text
-from gpumuster.model import values
-from gpumuster.model.cluster import Cluster
+from gpumuster.model import values, words
+from gpumuster.model.cluster import Cluster, Node
 from gpumuster.model.errors import InputError
-from gpumuster.model.gang import Gang
+from gpumuster.model.gang import Gang, Role
+
+logger = logging.getLogger("gpumuster")
 
 _FOREIGN_DOCUMENT = re.compile(r"""(^(- |  )|["{])topology"?: *["\w]|\b(items|kind)"?:""", re.MULTILINE)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_TINY = 1 << 20
 
 
 def load_gang(path: str | os.PathLike[str]) -> Gang:
@@ -70,7 +74,8 @@ def _fields(document: Any) -> dict[str, Any]:
     # A newer file has fields that are unknown here; its version is the better complaint.
     if document.get("version") is not None:
         values.at("version", values.version, document["version"])
-    return document
+    # That key tells an editor where the file's schema is.
+    return {key: value for key, value in document.items() if key != "$schema"}
 
 
 def _gang(document: dict[str, Any]) -> Gang:
@@ -80,13 +85,27 @@ def _gang(document: dict[str, Any]) -> Gang:
     if isinstance(settings, dict):
         typed = {key: value if key == "env_vars" else _typed(value) for key, value in settings.items()}
         document = {**document, "runtime_env": typed}
-    return values.build(Gang, document)
+    gang = values.build(Gang, document)
+    _warn_of_tiny_sizes(("role", name, role) for name, role in gang.roles.items())
+    return gang
 
 
 def _cluster(document: dict[str, Any]) -> Cluster:
     if "nodes" not in document and "roles" in document:
         raise InputError("is required; this looks like a job file", "nodes")
-    return values.build(Cluster, document)
+    cluster = values.build(Cluster, document)
+    _warn_of_tiny_sizes(("node", node.name, node) for node in (*cluster.nodes, *cluster.scalable))
+    return cluster
+
+
+def _warn_of_tiny_sizes(entries: Iterable[tuple[str, str, Role | Node]]) -> None:
+    """`gpu_memory: 80` is valid, and almost surely not what was meant."""
+    for kind, name, entry in entries:
+        for field in ("gpu_memory", "min_gpu_memory", "memory"):
+            if 0 < (size := getattr(entry, field, None) or 0) < _TINY:
+                text = "%s of %s %r is %s. A size without a unit is bytes; write one, as in 80GiB."
+                logger.warning(text, field, kind, name, words.counted(size, "byte"))
+                return
 
 
 def _typed(setting: Any) -> Any:

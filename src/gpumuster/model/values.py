@@ -21,7 +21,7 @@ K = TypeVar("K")
 
 _NUMBER = re.compile(r"[+-]?([0-9]+(_[0-9]{3})*\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LEADING_ZERO = re.compile(r"[+-]?0[0-9]+")
-_SIZE = re.compile(r"(.*[0-9.]) *(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(.*[0-9.])\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h|)")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 1e18
