@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpumuster.cli import run
+from gpumuster.cli import completion, run, schema
 from gpumuster.cli.commands import COMMANDS
 from gpumuster.cli.terminal import Terminal, print_json
 from gpumuster.model import words
 from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 
+_COMMANDS = {**COMMANDS, "schema": schema, "completion": completion}
 _BAD_INPUT = 2
 # Each error's code in JSON, and its exit status.
 _ERRORS: dict[type[MusterError], tuple[str, int]] = {
@@ -30,16 +31,27 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        # Late, unlike argparse's own action: every other command would pay for reading the metadata.
+        from importlib.metadata import version
+
+        print(parser.prog, version("gpumuster"))
+        parser.exit()
+
+
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="muster", description="GPU jobs on Ray start in the right place, or say why not.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print gpumuster's version")
     choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     commands = {}
-    for name, module in COMMANDS.items():
+    for name, module in _COMMANDS.items():
         command = commands[name] = choices.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print one JSON document; all else goes to stderr")
+    commands["completion"].set_defaults(parsers={"": parser, **commands})
     return parser, commands
 
 
@@ -64,7 +76,7 @@ def _dispatch(own: list[str], command: list[str]) -> int:
         flags = re.findall(r"--[a-z-]+", commands.get(arguments.subcommand, parser).format_help())
         raise InputError(f"unknown argument {unknown[0]!r}{words.did_you_mean(unknown[0], flags)}")
     arguments.command = command
-    status: int = COMMANDS[arguments.subcommand].main(arguments)
+    status: int = _COMMANDS[arguments.subcommand].main(arguments)
     return status
 
 
