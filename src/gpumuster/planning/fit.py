@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, combinations, islice
 
 from gpumuster.model import links
@@ -15,21 +15,24 @@ from gpumuster.model.levels import NODE, NUMA, NVLINK
 from gpumuster.planning import rules
 from gpumuster.planning.hosts import Host, Seat, Stock
 from gpumuster.planning.job import Batch, Run
+from gpumuster.planning.packing import COST_STEPS, Mix, Pricer, Room
 
 # Beyond this many groups of one level in a node, only the roomiest k are tried for each k.
 _GROUPS_TRIED_IN_FULL = 8
 # All that there are among 16 GPUs.
 _SETS_OF_GPUS_TRIED = math.comb(16, 8)
 
-Cost = tuple[int, int, int]  # NVLink groups, NUMA nodes, waste
+Cost = tuple[int, int, int]  # NVLink groups, NUMA nodes, the packing policy's cost
+_Looseness = tuple[int, int, int, int]  # NVLink groups, NUMA nodes, untouched GPUs that a share opens, units free
 
 
 class Fit:
     """One batch on one stock. Any multiple of `step` up to `capacity` fits."""
 
-    def __init__(self, batch: Batch, stock: Stock) -> None:
+    def __init__(self, batch: Batch, stock: Stock, pricer: Callable[[], Pricer]) -> None:
         self.batch = batch
         self.stock = stock
+        self._pricer = pricer
         self._chosen: dict[int, list[Seat]] = {}
         shares = rules.shares_on(batch.group, batch.asks, stock)
         suitable = shares is not None and all(rules.suits_hardware(ask, stock) for ask in batch.asks)
@@ -119,18 +122,36 @@ class Fit:
 
     @cached_property
     def menu(self) -> list[tuple[Cost, list[Seat]]]:
-        """The cheapest seats for every count: each entry costs more and holds more than the one before."""
-        offers: dict[Cost, list[Seat]] = {}
+        """The tightest seats for every count, with their cost. Each entry holds more than the one before."""
+        return [((nvlink, numa, self._packing_cost(seats)), seats) for (nvlink, numa, *_), seats in self._tightest]
+
+    def _packing_cost(self, seats: list[Seat]) -> int:
+        batch, stock, pricer = self.batch, self.stock, self._pricer()
+        seats = seats[: min(batch.spread.values(), default=None)]
+        taken = [
+            (stock.free[gpu], stock.free[gpu] if batch.job.exclusive else self.share * times)
+            for gpu, times in Counter(chain.from_iterable(seats)).items()
+        ]
+        free = list(stock.healthy_free().values())
+        room = Room(len(free), free.count(WHOLE), sum(free), pricer.mix.free[stock.gpu_model], stock.spare)
+        needs = {resource: units * len(seats) for resource, units in batch.needs.items()}
+        # The costs of all the batch's nodes must add up to less than one unit of the level above.
+        return int(pricer.cost(room, taken, needs, COST_STEPS // max(1, batch.count // self.step)))
+
+    @cached_property
+    def _tightest(self) -> list[tuple[_Looseness, list[Seat]]]:
+        """Inside a node the fullest GPUs are taken, as Ray takes them, so a placement seldom has to steer it."""
+        offers: dict[_Looseness, list[Seat]] = {}
         for in_nvlink in self._unions(NVLINK, list(self.room)):
             for gpus in self._unions(NUMA, in_nvlink):
-                for cost, seats in self._priced(self._seats(gpus)):
-                    if len(seats) > len(offers.get(cost, ())):
-                        offers[cost] = seats
-        menu: list[tuple[Cost, list[Seat]]] = []
-        for cost in sorted(offers):
-            if not menu or len(offers[cost]) > len(menu[-1][1]):
-                menu.append((cost, offers[cost]))
-        return menu
+                for looseness, seats in self._fronts(self._seats(gpus)):
+                    if len(seats) > len(offers.get(looseness, ())):
+                        offers[looseness] = seats
+        tightest: list[tuple[_Looseness, list[Seat]]] = []
+        for looseness in sorted(offers):
+            if not tightest or len(offers[looseness]) > len(tightest[-1][1]):
+                tightest.append((looseness, offers[looseness]))
+        return tightest
 
     def _unions(self, level: str, gpus: list[int]) -> Iterator[list[int]]:
         """Yield the GPUs of each set of the level's units, the smaller and then the tighter sets first."""
@@ -149,36 +170,34 @@ class Fit:
         for chosen in choices if units else [()]:
             yield [gpu for gpu in gpus if self.stock.span_of(level, gpu) in chosen]
 
-    def _priced(self, seats: list[Seat]) -> Iterator[tuple[Cost, list[Seat]]]:
-        """Yield the longest front part of the seats at each cost."""
+    def _fronts(self, seats: list[Seat]) -> Iterator[tuple[_Looseness, list[Seat]]]:
+        """Yield the longest front part of the seats at each looseness."""
         gpus: set[int] = set()
-        ends: dict[Cost, int] = {}
-        cost = None
+        ends: dict[_Looseness, int] = {}
+        looseness = None
         for end in range(self.step, len(seats) + 1, self.step):
             before = len(gpus)
             gpus.update(chain.from_iterable(seats[end - self.step : end]))
-            if cost is None or len(gpus) > before:
-                cost = self._cost(gpus)
-            ends[cost] = end
-        return ((cost, seats[:end]) for cost, end in ends.items())
+            if looseness is None or len(gpus) > before:
+                looseness = self._looseness(gpus)
+            ends[looseness] = end
+        return ((looseness, seats[:end]) for looseness, end in ends.items())
 
-    def _cost(self, gpus: set[int]) -> Cost:
+    def _looseness(self, gpus: set[int]) -> _Looseness:
         stock = self.stock
-        if not gpus:
-            # A rank with no GPU takes cores from the GPUs of its node, if it has any.
-            return 0, 0, int(bool(stock.free))
-        breaks_in = self.share < WHOLE and not self.batch.job.exclusive
+        shared = [stock.free[gpu] for gpu in gpus] if self.share < WHOLE and not self.batch.job.exclusive else []
         return (
             len({stock.span_of(NVLINK, gpu) for gpu in gpus}),
             len({stock.span_of(NUMA, gpu) for gpu in gpus}),
-            sum(stock.free[gpu] == WHOLE for gpu in gpus) if breaks_in else 0,
+            shared.count(WHOLE),
+            sum(shared),
         )
 
     def choose(self, count: int) -> list[Seat]:
-        """Return the cheapest seats for this many slots, and of those the best linked."""
+        """Return the tightest seats for this many slots, and of those the best linked."""
         if count not in self._chosen:
-            cheapest = next(seats[:count] for _, seats in self.menu if len(seats) >= count)
-            self._chosen[count] = self._best_linked(cheapest) if self.stock.links else cheapest
+            tightest = next(seats[:count] for _, seats in self._tightest if len(seats) >= count)
+            self._chosen[count] = self._best_linked(tightest) if self.stock.links else tightest
         return self._chosen[count]
 
     def _best_linked(self, seats: list[Seat]) -> list[Seat]:
@@ -187,10 +206,10 @@ class Fit:
         if len(taken) < 2 or len(kinds) < 2:
             return seats
         sets = islice(combinations(self.room, len(taken)), _SETS_OF_GPUS_TRIED)
-        to_beat, span = links.score(rows, list(taken)), self._cost(taken)[:2]
+        to_beat, span = links.score(rows, list(taken)), self._looseness(taken)[:2]
         scored = [(score, gpus) for gpus in sets if (score := links.score(rows, gpus)) > to_beat]
         for _, gpus in sorted(scored, key=lambda entry: -entry[0]):
-            if self._cost(set(gpus))[:2] <= span and len(better := self._seats(list(gpus))) >= len(seats):
+            if self._looseness(set(gpus))[:2] <= span and len(better := self._seats(list(gpus))) >= len(seats):
                 return better[: len(seats)]
         return seats
 
@@ -205,15 +224,22 @@ class Fit:
 
 
 class Fitter:
-    """Keeps each Fit, so that a search pays once for each kind of node."""
+    """Keeps each Fit, so that a search pays once for each kind of node.
+
+    The mix of requests is learnt, if a cost is ever asked for, from the hosts of the first call: all of the cluster's.
+    """
 
     def __init__(self) -> None:
         self._fits: dict[Batch, dict[Stock, Fit]] = {}
         self._left: dict[tuple[Fit, tuple[Seat, ...]], Stock] = {}
+        self._pricer: Callable[[], Pricer] | None = None
 
     def fits(self, batch: Batch, hosts: Iterable[Host], stocks: dict[Host, Stock] | None = None) -> dict[Host, Fit]:
         """Return the hosts that can take a slot of the batch. `stocks` overrides what they have."""
         job, known, stocks = batch.job, self._fits.setdefault(batch, {}), stocks or {}
+        if self._pricer is None:
+            hosts = cluster = list(hosts)
+            self._pricer = cache(lambda: Pricer(Mix.of(cluster, job)))
         for ask in batch.asks:
             if job.excluded or ask.labels or ask.nodes is not None:
                 hosts = [host for host in hosts if rules.suits_node(job, ask, host)]
@@ -223,7 +249,7 @@ class Fitter:
         for host in hosts:
             stock = stocks.get(host, host.stock)
             if (fit := known.get(stock)) is None:
-                fit = known[stock] = Fit(batch, stock)
+                fit = known[stock] = Fit(batch, stock, self._pricer)
             if fit.ceiling:
                 fits[host] = fit
         return fits
