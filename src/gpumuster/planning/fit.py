@@ -226,10 +226,12 @@ class Fit:
 class Fitter:
     """Keeps each Fit, so that a search pays once for each kind of node.
 
-    The mix of requests is learnt, if a cost is ever asked for, from the hosts of the first call: all of the cluster's.
+    Only `Fit.menu` needs the mix of requests. It is learnt then, from `cluster`, which is every host and not one of
+    each kind. Without that, it is learnt from the hosts of the first call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Sequence[Host] = ()) -> None:
+        self._cluster = cluster
         self._fits: dict[Batch, dict[Stock, Fit]] = {}
         self._left: dict[tuple[Fit, tuple[Seat, ...]], Stock] = {}
         self._pricer: Callable[[], Pricer] | None = None
@@ -238,7 +240,8 @@ class Fitter:
         """Return the hosts that can take a slot of the batch. `stocks` overrides what they have."""
         job, known, stocks = batch.job, self._fits.setdefault(batch, {}), stocks or {}
         if self._pricer is None:
-            hosts = cluster = list(hosts)
+            hosts = list(hosts)
+            cluster = self._cluster or hosts
             self._pricer = cache(lambda: Pricer(Mix.of(cluster, job)))
         for ask in batch.asks:
             if job.excluded or ask.labels or ask.nodes is not None:
