@@ -105,6 +105,10 @@ def _bind(value: Literal["numa"] | None) -> Literal["numa"] | None:
     return None if value is None else "numa"
 
 
+def _spares(value: int) -> int:
+    return values.integer(value, least=0, most=limits.NODES)
+
+
 @attrs.frozen(kw_only=True, field_transformer=values.located)
 class Role:
     """Ranks that ask for the same things. The fields are those of a role in a job file."""
@@ -132,6 +136,7 @@ class Role:
     visible: Literal["role", "own"] = attrs.field(default="role", converter=_visible)
     service: bool = attrs.field(default=False, converter=values.boolean)
     bind: Literal["numa"] | None = attrs.field(default=None, converter=_bind)
+    spares: int = attrs.field(default=0, converter=_spares)
 
     def __attrs_post_init__(self) -> None:
         if self.bind and self.gpu == 0:

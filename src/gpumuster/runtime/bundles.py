@@ -11,6 +11,7 @@ from typing import Literal
 from gpumuster.model.amounts import GPU, MEMORY, WHOLE, resource_units, to_units
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import PlannedRank
+from gpumuster.planning.blocks import is_spare, leader
 from gpumuster.runtime.allocator import Slots, for_ray, replay
 from gpumuster.runtime.view import View
 
@@ -44,7 +45,7 @@ def bundles_for(
 ) -> list[Bundle]:
     """Return a bundle for each shared GPU, and otherwise for each rank, in rank order. Those with GPUs come first."""
     tenants: dict[object, list[PlannedRank]] = {}
-    for rank in sorted(ranks, key=lambda rank: not rank.gpus):
+    for rank in sorted(ranks, key=lambda rank: (is_spare(gang, rank), not rank.gpus)):
         tenants.setdefault((rank.node, rank.gpus) if rank.gpus else rank, []).append(rank)
     needs = {name: resource_units(role.cpu, role.memory, role.resources) for name, role in gang.roles.items()}
     bundles = []
@@ -55,7 +56,8 @@ def bundles_for(
         share = WHOLE if gang.exclusive else max(sum(to_units(rank.share) for rank in sharing), padded * UNSTACKABLE)
         node = view.by_name[first.node]
         slots = tuple(sorted(map(node.node.devices.index, first.gpus)))
-        group = (gang.roles[first.role].colocate or first.role, node.id) if layout == "per_node" else None
+        # A spare has a group to itself in either layout: frameworks count the bundles of the ranks' group.
+        group = (leader(gang, first.role), node.id) if layout == "per_node" or is_spare(gang, first) else None
         bundles.append(Bundle(node.id, slots, share, others, tuple(sharing), group))
     return bundles
 

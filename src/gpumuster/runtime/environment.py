@@ -2,39 +2,84 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import ray
+
 from gpumuster.model.gang import address_variable
 from gpumuster.model.plan import PlannedRank
-from gpumuster.runtime import probes
+from gpumuster.runtime import private, probes
 from gpumuster.runtime.view import LiveNode
+
+_PORT_CLAIMS = "gpumuster-ports"
+_finding_ports = threading.Lock()
+
+
+def _claimed_ports() -> list[int]:
+    """Return the port of each claim, and clear those of jobs that have ended."""
+    keys, alive = private.kv_keys(_PORT_CLAIMS), private.live_job_ids()
+    ports = []
+    for key in keys:
+        job_id, _, port = key.split("/")
+        if job_id in alive:
+            ports.append(int(port))
+        else:
+            private.kv_delete(key, _PORT_CLAIMS)
+    return ports
 
 
 class Rendezvous:
     """Where each role's ranks meet. Ports are found on first use, as many programs bring their own."""
 
-    def __init__(self, first_nodes: Mapping[str, LiveNode]) -> None:
-        self._node_ids = {role: node.id for role, node in first_nodes.items()}
-        self._addresses = {role: node.address for role, node in first_nodes.items()}
+    def __init__(self) -> None:
+        self._node_ids: dict[str, str] = {}
+        self._addresses: dict[str, str] = {}
+        self._ports: dict[str, int] = {}
+        self._token = secrets.token_hex(4)
 
-    @cached_property
-    def _ports(self) -> dict[str, int]:
-        found = probes.free_ports(Counter(self._node_ids.values()))
-        return {role: found[node_id].pop() for role, node_id in self._node_ids.items()}
+    def meet_at(self, role: str, node: LiveNode) -> None:
+        if self._node_ids.get(role) != node.id:
+            self._node_ids[role], self._addresses[role] = node.id, node.address
+            with _finding_ports:
+                if role in self._ports:
+                    private.kv_delete(self._claim(self._ports.pop(role)), _PORT_CLAIMS)
+
+    def _port(self, role: str) -> int:
+        """Nothing listens on a port until its rank 0 starts, so drivers tell each other which they have taken."""
+        with _finding_ports:
+            while role not in self._ports:
+                port = probes.free_port(self._node_ids[role], set(_claimed_ports()))
+                private.kv_put(self._claim(port), b"1", _PORT_CLAIMS)
+                # Of two that claim one port, at least the later one sees both claims.
+                if _claimed_ports().count(port) == 1:
+                    self._ports[role] = port
+                else:
+                    private.kv_delete(self._claim(port), _PORT_CLAIMS)
+            return self._ports[role]
+
+    def _claim(self, port: int) -> str:
+        return f"{ray.get_runtime_context().get_job_id()}/{self._token}/{port}"
+
+    def release(self) -> None:
+        if ray.is_initialized():
+            for port in self._ports.values():
+                private.kv_delete(self._claim(port), _PORT_CLAIMS)
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies must agree on the ports.
-        return {**self.__dict__, "_ports": self._ports}
+        for role in self._node_ids:
+            self._port(role)
+        return self.__dict__
 
     def variables(self, role: str) -> dict[str, str]:
         return {
             "MASTER_ADDR": self._addresses[role],
-            "MASTER_PORT": str(self._ports[role]),
+            "MASTER_PORT": str(self._port(role)),
             **{address_variable(name): address for name, address in self._addresses.items()},
         }
 

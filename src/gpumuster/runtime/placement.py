@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from ray.util.placement_group import PlacementGroup
@@ -18,8 +19,8 @@ from gpumuster.remote import binding
 from gpumuster.runtime import probes
 from gpumuster.runtime.allocator import for_ray
 from gpumuster.runtime.environment import Rendezvous, Standing, standings
-from gpumuster.runtime.reserve import Reservation
-from gpumuster.runtime.view import View
+from gpumuster.runtime.holding import Holding, Home
+from gpumuster.runtime.view import LiveNode
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,42 +85,71 @@ def thread_binder(rank: Rank) -> Callable[[], tuple[set[int], str | None]]:
     return functools.partial(binding.bind_thread, rank._near)
 
 
+def rank_at(standing: Standing, gang: Gang, live: LiveNode, home: Home, rendezvous: Rendezvous) -> Rank:
+    planned = standing.planned
+    return Rank(
+        role=planned.role,
+        rank=planned.rank,
+        node=planned.node,
+        node_id=live.id,
+        gpus=planned.gpus,
+        ordinals=tuple(map(live.node.devices.index, planned.gpus)),
+        share=planned.share,
+        placement_group=home[0],
+        bundle_index=home[1],
+        _near=tuple(live.near.get(gpu, (None, None)) for gpu in planned.gpus),
+        _gang=gang,
+        _standing=standing,
+        _rendezvous=rendezvous,
+    )
+
+
 class Placement(Mapping[str, tuple[Rank, ...]]):
     """Each role's ranks, in rank order. It holds them until `release()`, a `with` block's end or the driver's."""
 
-    def __init__(self, gang: Gang, plan: Plan, view: View, reservation: Reservation) -> None:
-        self.plan = plan
-        self._view = view
-        self._reservation = reservation
-        homes = {
-            (rank.role, rank.rank): (group, index)
-            for group, bundles in reservation.groups.values()
-            for index, bundle in enumerate(bundles)
-            for rank in bundle.ranks
-        }
-        by_role = {name: [rank for rank in plan.ranks if rank.role == name] for name in gang.roles}
-        rendezvous = Rendezvous({name: view.by_name[ranks[0].node] for name, ranks in by_role.items()})
+    def __init__(self, holding: Holding) -> None:
+        self._holding = holding
+        self._view = holding.view
+        self._rendezvous = Rendezvous()
+        self._ranks: dict[str, tuple[Rank, ...]] = dict.fromkeys(holding.gang.roles, ())
+        self._take_stock()
 
-        def placed(standing: Standing) -> Rank:
-            planned = standing.planned
-            live, (group, index) = view.by_name[planned.node], homes[planned.role, planned.rank]
-            return Rank(
-                role=planned.role,
-                rank=planned.rank,
-                node=planned.node,
-                node_id=live.id,
-                gpus=planned.gpus,
-                ordinals=tuple(map(live.node.devices.index, planned.gpus)),
-                share=planned.share,
-                placement_group=group,
-                bundle_index=index,
-                _near=tuple(live.near.get(gpu, (None, None)) for gpu in planned.gpus),
-                _gang=gang,
-                _standing=standing,
-                _rendezvous=rendezvous,
+    def _take_stock(self) -> None:
+        """Make the ranks from what is held. One that has not changed stays the same object."""
+        gang, berths = self._holding.gang, self._holding.berths
+        for name, role in gang.roles.items():
+            own = [berths[name, number] for number in range(role.ranks)]
+            self._rendezvous.meet_at(name, own[0].live)
+            ranks = zip_longest(standings([berth.planned for berth in own]), own, self._ranks[name])
+            self._ranks[name] = tuple(
+                before
+                if before and (before._standing, before.node_id) == (standing, berth.live.id)
+                else rank_at(standing, gang, berth.live, berth.home, self._rendezvous)
+                for standing, berth, before in ranks
             )
 
-        self._ranks = {name: tuple(map(placed, standings(ranks))) for name, ranks in by_role.items()}
+    @property
+    def plan(self) -> Plan:
+        """The plan that was carried out, with any repairs."""
+        return self._holding.plan
+
+    @property
+    def spares(self) -> dict[str, list[str]]:
+        """For each role, the living nodes on which it holds a spare."""
+        return self._holding.spare_nodes()
+
+    def lost(self) -> list[Rank]:
+        """Return the ranks whose node has died. Ray takes about 15 s to notice a death."""
+        return [self._ranks[rank.role][rank.rank] for rank in self._holding.lost()]
+
+    def repair(self, timeout: float | None = None) -> list[Rank]:
+        """Place the lost ranks again, by the gang's rules and beside the others, and return them.
+
+        The others keep running. Raises PlacementError after `timeout` seconds, and then nothing has changed.
+        """
+        replaced = self._holding.repair(timeout)
+        self._take_stock()
+        return [self._ranks[rank.role][rank.rank] for rank in replaced]
 
     def __getitem__(self, role: str) -> tuple[Rank, ...]:
         if role not in self._ranks:
@@ -134,11 +164,12 @@ class Placement(Mapping[str, tuple[Rank, ...]]):
 
     def __repr__(self) -> str:
         roles = ", ".join(f"{name}: {words.counted(len(ranks), 'rank')}" for name, ranks in self._ranks.items())
-        return f"<Placement {self._reservation.name} ({roles})>"
+        return f"<Placement {self._holding.name} ({roles})>"
 
     def release(self) -> None:
         """Give the GPUs back. Ray ends the actors on them. A second call does nothing."""
-        self._reservation.release()
+        self._holding.release()
+        self._rendezvous.release()
 
     def __enter__(self) -> Placement:
         return self

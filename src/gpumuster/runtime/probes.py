@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -71,8 +71,13 @@ def bundle_slots(
     bundles: Mapping[K, tuple[str, PlacementGroup, int, int]],
     seconds: float,
     keep_waiting: Callable[[], bool] = lambda: True,
+    *,
+    in_full: bool = False,
 ) -> dict[K, Slots]:
-    """Return the GPUs of idle bundles, each given as (node id, group, index, units). Silent ones are left out."""
+    """Return the GPUs of idle bundles, each given as (node id, group, index, units). Silent ones are left out.
+
+    Of one GPU the probe takes the least that it can, unless it is to take the units `in_full`.
+    """
     deadline = time.monotonic() + seconds
     lines: dict[str, list[K]] = {}
     for key, (node_id, *_) in bundles.items():
@@ -87,7 +92,7 @@ def bundle_slots(
             try:
                 calls[key] = (
                     _gpu_probe()
-                    .options(num_gpus=for_ray(units if units > WHOLE else 1), scheduling_strategy=inside)
+                    .options(num_gpus=for_ray(units if in_full or units > WHOLE else 1), scheduling_strategy=inside)
                     .remote()
                 )
             except (ValueError, RayError):
@@ -115,14 +120,15 @@ def inspect_node(node_id: str, nvml_source: str, seconds: float) -> Any:
     return _node_probe().options(scheduling_strategy=_on_node(node_id)).remote(nvml_source, seconds)
 
 
-def free_ports(wanted: Mapping[str, int]) -> dict[str, list[int]]:
-    """Return that many free ports for each node id."""
+@functools.cache
+def _port_probe() -> Any:
     ship_by_value(ports)
-    task = ray.remote(num_cpus=0)(ports.free_ports)
-    calls = {
-        node_id: task.options(scheduling_strategy=_on_node(node_id)).remote(count) for node_id, count in wanted.items()
-    }
-    found = _gather(calls, time.monotonic() + _PORT_SECONDS)
-    if silent := [node_id for node_id in wanted if node_id not in found]:
-        raise ClusterError(f"node {silent[0]} gave no free port for MASTER_PORT; it may have died")
-    return found
+    return ray.remote(num_cpus=0)(ports.free_port)
+
+
+def free_port(node_id: str, taken: Collection[int]) -> int:
+    call = _port_probe().options(scheduling_strategy=_on_node(node_id)).remote(taken)
+    found: dict[str, int] = _gather({node_id: call}, time.monotonic() + _PORT_SECONDS)
+    if not found:
+        raise ClusterError(f"node {node_id} gave no free port for MASTER_PORT; it may have died")
+    return found[node_id]

@@ -133,6 +133,13 @@ class Reservation:
             self.groups[name] = group, [real[bundle] for bundle in bundles]
             self._publish(name, self.groups[name][1])
 
+    def drop(self, name: str) -> None:
+        """Give up one of `groups`."""
+        self._remove(name)
+        notes.withdraw(name)
+        self._noted.remove(name)
+        del self.groups[name]
+
     def release(self) -> None:
         # After ray.shutdown() the groups are gone with their job.
         if ray.is_initialized():

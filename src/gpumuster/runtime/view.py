@@ -1,6 +1,6 @@
 """A live cluster at one moment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,9 @@ class LiveNode:
     address: str
     node: Node
     near: Mapping[int, tuple[int | None, str | None]]  # each GPU's NUMA node and CPUs
+
+    def gpus_at(self, slots: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted(self.node.devices[slot] for slot in slots))
 
 
 @dataclass(frozen=True)
