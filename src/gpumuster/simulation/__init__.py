@@ -1,0 +1,1 @@
+"""Traces, their replay, and the policies that gpumuster's is compared with."""
