@@ -43,7 +43,9 @@ def racks_for(jobs):
 
 def nvl72(racks):
     names = (f"rack{number}" for number in range(racks))
-    return gm.Cluster(nodes=[{"name": f"{rack}-[1-18]", "gpus": 4, "topology": {"nvlink_domain": rack}} for rack in names])
+    return gm.Cluster(
+        nodes=[{"name": f"{rack}-[1-18]", "gpus": 4, "topology": {"nvlink_domain": rack}} for rack in names]
+    )
 
 
 def print_row(*cells):
@@ -66,7 +68,9 @@ def main():
     for name, jobs in lists.items():
         racks = racks_for(jobs)
         for segment in SEGMENTS:
-            ours, peer = (replay_timed(nvl72(racks), jobs, policy, segment=segment) for policy in ("muster", "first-fit"))
+            ours, peer = (
+                replay_timed(nvl72(racks), jobs, policy, segment=segment) for policy in ("muster", "first-fit")
+            )
             cells = (f"{cell(ours)} / {cell(peer)}" for cell in COLUMNS.values())
             print_row(name, racks, f"{ours['jobs']:,}", ours["gangs"], segment, *cells)
 

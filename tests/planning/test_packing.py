@@ -55,11 +55,21 @@ def test_the_model_that_is_running_out_is_spared():
 
 
 def test_a_node_stays_whole_where_jobs_take_whole_nodes():
+    others = node("other[1-50]", cpu=0, gpu_model="T4"), node("more[1-45]", cpu=0, gpu_model="L4")
+
     def nodes(*holders):
-        return [node("a", gpu_model="T4"), node("b", gpus=3, gpu_model="L4"), node("full[1-9]", *holders)]
+        return [node("a", gpu_model="T4"), node("b", gpus=3, gpu_model="L4"), node("full[1-9]", *holders), *others]
 
     assert chosen(nodes({"gpu": dict.fromkeys(range(4), 1)})) == [("b", 0)]
     assert chosen(nodes(*({"gpu": {gpu: 1}} for gpu in range(4)))) == [("a", 0)]
+
+
+def test_the_last_whole_node_is_kept_though_no_job_has_asked_for_one():
+    def nodes(whole):
+        return [node(whole, gpus=8, gpu_model="T4"), node("small", gpus=2, gpu_model="L4")]
+
+    assert chosen(nodes("big1")) == [("small", 0)]
+    assert chosen(nodes("big[1-9]")) == [("big1", 0)]
 
 
 def test_the_tightest_node_finishes_a_gang():

@@ -41,6 +41,7 @@ class Mix:
         self.in_whole = Counter[int]()  # GPUs, by how many a request takes on one node
         self.gaps = [0] * (WHOLE // _SIZE + 1)  # GPUs, by what is free on them
         self.free = Counter[str | None]()  # units, by model
+        self.untouched = Counter[int]()  # nodes, by how many of their GPUs are
         self.widest = 1  # the most GPUs on a node
 
     @classmethod
@@ -59,6 +60,7 @@ class Mix:
     def count_gpus(self, model: str | None, free: Sequence[int], times: int = 1) -> None:
         """Count what is free on one node's healthy GPUs. A negative `times` takes that back."""
         self.widest = max(self.widest, len(free))
+        self.untouched[free.count(WHOLE)] += times
         self.free[model] += sum(free) * times
         for units in free:
             self.gaps[units // _SIZE] += times
@@ -147,4 +149,6 @@ class Pricer:
             wider -= widths.get(count, 0)
             # The root makes the fuller of two nodes the cheaper, whatever the mix.
             costs.append(weight * wider * count + _TIE_BREAK * WHOLE * count**0.5)
+        # The first request for a whole node comes unannounced, so the fewer are left the more each is worth.
+        costs[-1] -= _TOO_FEW_TOGETHER * WHOLE * self.mix.widest / max(1, self.mix.untouched[self.mix.widest])
         return self._array(costs)
