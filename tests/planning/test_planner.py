@@ -34,6 +34,7 @@ def test_a_plan_as_json():
         ],
         "unmet_preferences": [],
         "causes": [],
+        "fixes": [],
     }
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, islice
 
-from gpumuster.model.cluster import altered
+from gpumuster.model.cluster import Node, altered
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NODE
 from gpumuster.model.plan import Cause
 from gpumuster.planning.evidence import Evidence
+from gpumuster.planning.fleet import Fleet, as_fleet
 from gpumuster.planning.hosts import Host, Stock
 from gpumuster.planning.job import Job
 from gpumuster.planning.milp import Budget
@@ -22,23 +23,24 @@ _MOST_REPLANS = 400
 _KNOWN_UNITS_TRIED = 4
 
 
-def explain(job: Job, hosts: Sequence[Host], *, is_idle: bool = False) -> tuple[Cause, ...]:
+def explain(job: Job, hosts: Fleet | Sequence[Host], *, is_idle: bool = False) -> tuple[Cause, ...]:
     """Return why a job that does not fit on these hosts does not."""
-    evidence = Evidence(job, hosts, is_idle=is_idle)
+    fleet = as_fleet(hosts)
+    evidence = Evidence(job, fleet, is_idle=is_idle)
     wording = Wording(evidence)
-    if evidence.gpu_needed > evidence.gpu_free + evidence.gpu_unhealthy or not hosts:
+    if evidence.gpu_needed > evidence.gpu_free + evidence.gpu_unhealthy or not fleet.hosts:
         return (wording.shortage(),)
-    search = Search([], Budget(variables=250_000, branches=20_000, seconds=15))
-    rules = rules_of(job, hosts)
-    bare = search.fits(without(job, rules), hosts)
-    sets = [] if bare is False else _sets_that_block(job, hosts, rules, search, bare_fits=bool(bare))
+    search = Search(budget=Budget(variables=250_000, branches=20_000, seconds=15))
+    rules = rules_of(job, fleet.stocks)
+    bare = search.fits(without(job, rules), fleet)
+    sets = [] if bare is False else _sets_that_block(job, fleet, rules, search, bare_fits=bool(bare))
     causes: list[Cause] = []
     for blocking in sets:
         for rule in blocking:
             others = [other for other in blocking if other is not rule]
             # Each is described with the rest of its set lifted: that is where it shows.
-            own = Wording(Evidence(without(job, others), hosts, is_idle=is_idle), others) if others else wording
-            if unlabelled := _unlabelled_that_would_do(without(job, others), hosts, rule, search):
+            own = Wording(Evidence(without(job, others), fleet, is_idle=is_idle), others) if others else wording
+            if unlabelled := _unlabelled_that_would_do(without(job, others), fleet, rule, search):
                 causes.append(own.unknown_topology(rule, unlabelled))
             causes.append(own.broken(rule))
     if not is_idle:
@@ -51,13 +53,11 @@ def explain(job: Job, hosts: Sequence[Host], *, is_idle: bool = False) -> tuple[
     return tuple(causes) or (wording.unexplained(),)
 
 
-def _sets_that_block(
-    job: Job, hosts: Sequence[Host], rules: list[Rule], search: Search, *, bare_fits: bool
-) -> list[list[Rule]]:
+def _sets_that_block(job: Job, fleet: Fleet, rules: list[Rule], search: Search, *, bare_fits: bool) -> list[list[Rule]]:
     """Return each rule that is enough to lift alone or, if there is none, one smallest set."""
 
     def opens(lifted: Sequence[Rule]) -> bool:
-        return bool(search.fits(without(job, lifted), hosts))
+        return bool(search.fits(without(job, lifted), fleet))
 
     def narrowed(rule: Rule, others: Sequence[Rule] = ()) -> list[Rule]:
         """Return the rule for each role in which it alone is to blame, or as it is."""
@@ -77,43 +77,49 @@ def _sets_that_block(
         fewer = [other for other in needed if other is not rule]
         needed = fewer if opens(fewer) else needed
     smaller = (chosen for size in range(2, len(needed)) for chosen in combinations(rules, size))
-    tries = min(_MOST_REPLANS, _NODES_REPLANNED // len(hosts))
+    tries = min(_MOST_REPLANS, _NODES_REPLANNED // len(fleet.hosts))
     needed = list(next(filter(opens, islice(smaller, tries)), needed))
     for index, rule in enumerate(needed):
         needed[index] = narrowed(rule, needed[:index] + needed[index + 1 :])[0]
     return [needed]
 
 
-def _unlabelled_that_would_do(job: Job, hosts: Sequence[Host], rule: Rule, search: Search) -> list[Host]:
+def _unlabelled_that_would_do(job: Job, fleet: Fleet, rule: Rule, search: Search) -> list[Host]:
     """Return the usable nodes with no value for the rule's level, if some value would make the gang fit."""
     level = rule.level
     if level is None or level == NODE:
         return []
-    usable = Evidence(rule.lift(job), hosts).usable(rule.roles)
-    unlabelled = [host for host in usable if _lacks(host, level)]
-    if unlabelled and any(search.fits(job, guess) for guess in _guesses(hosts, unlabelled, level, usable)):
-        return unlabelled
-    return []
+    facts = Evidence(rule.lift(job), fleet)
+    slots = facts.slots(rule.roles)
+    unlabelled = facts.having(lambda stock: slots[stock] and _lacks(stock, level))
+    guesses = _guesses(fleet, unlabelled, level, facts.usable(rule.roles)) if unlabelled else ()
+    return unlabelled if any(search.fits(job, guess) for guess in guesses) else []
 
 
-def _lacks(host: Host, level: str) -> bool:
+def _lacks(stock: Stock, level: str) -> bool:
     if level in IN_NODE:
-        return any(host.stock.group_of(level, gpu) is None for gpu in host.stock.free)
-    return host.unit(level) is None
+        return any(stock.group_of(level, gpu) is None for gpu in stock.free)
+    return stock.as_host().unit(level) is None
 
 
-def _guesses(hosts: Sequence[Host], unlabelled: list[Host], level: str, usable: Sequence[Host]) -> Iterator[list[Host]]:
+def _guesses(fleet: Fleet, unlabelled: list[Host], level: str, usable: Sequence[Host]) -> Iterator[Fleet]:
     """Yield the cluster with the missing values filled in, in the ways most likely to help."""
-    missing = set(unlabelled)
+    missing, stocks = set(unlabelled), {host.stock for host in unlabelled}
     if level in IN_NODE:
-        stocks = {stock: _grouped(stock, level) for stock in {host.stock for host in missing}}
-        yield [replace(host, stock=stocks[host.stock]) if host in missing else host for host in hosts]
+        grouped = {stock: _grouped(stock, level) for stock in stocks}
+        yield Fleet(replace(host, stock=grouped[host.stock]) if host in missing else host for host in fleet.hosts)
         return
     sizes = Counter(filter(None, (host.unit(level) for host in usable)))
     one_of_each_size = list({size: unit for unit, size in sizes.most_common()}.values())
+    known = {stock: replace(stock, example=_labelled(stock.example, level, "\0")) for stock in stocks}
     # All in one new unit, all in one that is known, or each in its own.
     for unit in ("\0", *one_of_each_size[:_KNOWN_UNITS_TRIED], None):
-        yield [_labelled(host, level, unit or f"\0{host.position}") if host in missing else host for host in hosts]
+        yield Fleet(
+            Host(_labelled(host.node, level, unit or f"\0{host.position}"), known[host.stock], host.position)
+            if host in missing
+            else host
+            for host in fleet.hosts
+        )
 
 
 def _grouped(stock: Stock, level: str) -> Stock:
@@ -121,6 +127,5 @@ def _grouped(stock: Stock, level: str) -> Stock:
     return replace(stock, **{level: (*getattr(stock, level), loose)})  # type: ignore[arg-type]
 
 
-def _labelled(host: Host, level: str, unit: str) -> Host:
-    change = {GPU_MODEL: unit} if level == GPU_MODEL else {"topology": {**host.node.topology, level: unit}}
-    return replace(host, node=altered(host.node, **change))
+def _labelled(node: Node, level: str, unit: str) -> Node:
+    return altered(node, **{GPU_MODEL: unit} if level == GPU_MODEL else {"topology": {**node.topology, level: unit}})

@@ -1,20 +1,24 @@
 """Quick placements of several batches: one after another, in as few units as will hold them all."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import accumulate, islice, permutations
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice, permutations
+from operator import attrgetter
 
 from gpumuster.model.levels import NODE
 from gpumuster.planning.fit import Fitter
-from gpumuster.planning.hosts import Host, Seating, Stock
+from gpumuster.planning.fleet import Fleet, by_span
+from gpumuster.planning.hosts import Host, Seating
 from gpumuster.planning.job import Batch, Job
 from gpumuster.planning.order import Loads, seat_ranks
-from gpumuster.planning.span import Supply, span_of
-from gpumuster.planning.tree import Tree
+from gpumuster.planning.span import Supply, span_of_loads
+from gpumuster.planning.tree import Tree, fits_by_stock
 
 _ORDERS_TRIED = 6
 _RANKING_STEPS = 1_000_000
 _SINGLE_UNITS_TRIED = 4
+
+# Batches in an order, and whether those of one group must keep off each other's nodes.
+_Recipe = tuple[list[Batch], bool]
 
 
 class Constructor:
@@ -24,37 +28,39 @@ class Constructor:
         self._job = job
         self._levels = levels
         self._fitter = fitter
+        self._has_any_order = all(group.is_regular for group in job.groups)
         # Ranks with GPUs go first, and of those the ones with the least room to spare.
         self._groups = sorted(
             job.groups,
             key=lambda group: (not group.asks[0].width, min(room[batch] / batch.count for batch in group.batches)),
         )
-        self._recipe: tuple[list[Batch], bool] | None = None
 
-    def any_seating(self, hosts: Sequence[Host]) -> Seating | None:
+    def seating(self, fleet: Fleet, supply: Supply, *, ranked: bool) -> Seating | None:
         for recipe in self._recipes():
-            if seating := self._follow(recipe, hosts, ranked=False):
-                self._recipe = recipe
-                return seating
+            if loads := self._follow(recipe, fleet, ranked=False):
+                found = [loads]
+                if ranked:
+                    found = [loads, *self._tighter(recipe, fleet, supply)][::-1]
+                    found.sort(key=lambda each: span_of_loads(each.values(), self._levels))
+                # Putting ranks in order is the costly part, so only the best that can be is.
+                for best in found:
+                    if seating := seat_ranks(self._job, best, self._levels):
+                        return seating
         return None
 
-    def improve(self, seating: Seating, supply: Supply) -> Seating:
-        """Return a placement that spans no more units than the one that `any_seating` gave."""
-        assert self._recipe is not None
-        hosts = sorted(supply.on_host, key=lambda host: host.position)
-        found = [seating]
+    def _tighter(self, recipe: _Recipe, fleet: Fleet, supply: Supply) -> Iterator[Loads]:
+        """Yield placements inside ever fewer units."""
         for level in (*self._levels, NODE):
-            for narrower in _narrowings(hosts, level, supply):
-                if inside := self._follow(self._recipe, narrower, ranked=False):
-                    hosts = narrower
-                    found.append(inside)
+            for narrower in _narrowings(fleet, level, supply):
+                loads = self._follow(recipe, narrower, ranked=False)
+                if loads and (self._has_any_order or seat_ranks(self._job, loads, self._levels)):
+                    fleet = narrower
+                    yield loads
                     break
-        if ranked := self._follow(self._recipe, hosts, ranked=True):
-            found.append(ranked)
-        return min(reversed(found), key=lambda each: span_of(each, self._levels))
+        if loads := self._follow(recipe, fleet, ranked=True):
+            yield loads
 
-    def _recipes(self) -> Iterator[tuple[list[Batch], bool]]:
-        """Yield batches in an order, and whether those of one group must keep off each other's nodes."""
+    def _recipes(self) -> Iterator[_Recipe]:
         count = len(self._groups)
         rotations = (self._groups[first:] + self._groups[:first] for first in range(count))
         for groups in islice(permutations(self._groups) if count <= 3 else rotations, _ORDERS_TRIED):
@@ -65,33 +71,36 @@ class Constructor:
                 # As if every slot held all of its group's roles.
                 yield [Batch(group, 0, group.slots) for group in groups], False
 
-    def _follow(self, recipe: tuple[list[Batch], bool], hosts: Sequence[Host], *, ranked: bool) -> Seating | None:
+    def _follow(self, recipe: _Recipe, fleet: Fleet, *, ranked: bool) -> Loads | None:
         batches, apart = recipe
-        stocks: dict[Host, Stock] = {}
+        left: dict[Host, Host] = {}  # each host that has been used, with what is left on it
         loads: Loads = {}
         for batch in batches:
             taken = {host for other, load in loads.items() if apart and other.group is batch.group for host in load}
-            fits = self._fitter.fits(batch, [host for host in hosts if host not in taken], stocks)
-            load = Tree(batch, fits, self._levels).load(ranking_steps=_RANKING_STEPS if ranked else 0)
+            rest = Fleet([left.get(host, host) for host in fleet.hosts if host not in taken]) if left else fleet
+            load = Tree(batch, rest, self._fitter, self._levels).load(ranking_steps=_RANKING_STEPS if ranked else 0)
             if load is None:
                 return None
-            loads[batch] = load
-            stocks.update({host: self._fitter.after(fits[host], seats) for host, seats in load.items()})
-        return seat_ranks(self._job, loads, self._levels)
+            as_found = {now: host for host, now in left.items()}
+            loads[batch] = {as_found.get(now, now): seats for now, seats in load.items()}
+            if batch is not batches[-1]:
+                fits = fits_by_stock(batch, {now.stock for now in load}, self._fitter)
+                for host, (now, seats) in zip(loads[batch], load.items(), strict=True):
+                    left[host] = Host(host.node, self._fitter.after(fits[now.stock], seats), host.position)
+        return loads
 
 
-def _narrowings(hosts: list[Host], level: str, supply: Supply) -> Iterator[list[Host]]:
+def _narrowings(fleet: Fleet, level: str, supply: Supply) -> Iterator[Fleet]:
     """Yield the hosts of ever more units of the level, starting from the fewest that have enough GPU."""
-    room = Counter[Hashable]()
-    for host in hosts:
-        room[host.span(level)] += supply.on_host[host]
-    roomiest = [unit for unit, _ in room.most_common()]
+    units = by_span(supply.usable(fleet), level)
+    room = {unit: sum([supply.on_node[host.stock] for host in hosts]) for unit, hosts in units.items()}
+    roomiest = sorted(room, key=room.__getitem__, reverse=True)
     enough = sorted((unit for unit in room if room[unit] >= supply.need), key=room.__getitem__)
-    choices = [{unit} for unit in enough[:_SINGLE_UNITS_TRIED]]
+    choices = [[unit] for unit in enough[:_SINGLE_UNITS_TRIED]]
     count = max(1, sum(total < supply.need for total in accumulate(map(room.__getitem__, roomiest), initial=0)))
     growth = max(1, count // 64)
     while count < len(roomiest):
-        choices.append(set(roomiest[:count]))
+        choices.append(roomiest[:count])
         count, growth = count + growth, growth * 2
-    for units in choices if len(room) > 1 else ():
-        yield [host for host in hosts if host.span(level) in units]
+    for chosen in choices if len(room) > 1 else ():
+        yield Fleet(sorted(chain.from_iterable(map(units.__getitem__, chosen)), key=attrgetter("position")))

@@ -1,17 +1,17 @@
 """The facts that a cause quotes: what is needed, what is free, where, and who holds the rest."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
 
 from gpumuster.model.amounts import GPU, to_units
 from gpumuster.model.cluster import held
-from gpumuster.planning.fit import Fit, Fitter
+from gpumuster.planning.fit import Fitter
+from gpumuster.planning.fleet import Fleet
 from gpumuster.planning.hosts import Host, Stock, gpu_totals, name_of
 from gpumuster.planning.job import Ask, Batch, Job
 from gpumuster.planning.relaxations import Rule
 from gpumuster.planning.rules import suits_hardware, suits_node
-from gpumuster.planning.tree import Tree
+from gpumuster.planning.tree import Tree, fits_by_stock
 
 
 def gpu_needed(job: Job, stocks: Iterable[Stock]) -> int:
@@ -21,20 +21,18 @@ def gpu_needed(job: Job, stocks: Iterable[Stock]) -> int:
 
 
 class Evidence:
-    def __init__(self, job: Job, hosts: Sequence[Host], *, is_idle: bool = False) -> None:
+    def __init__(self, job: Job, fleet: Fleet, *, is_idle: bool = False) -> None:
         self.job = job
-        self.hosts = hosts
+        self.fleet = fleet
+        self.hosts = fleet.hosts
+        self.stocks = fleet.stocks
         self.is_idle = is_idle
-        self.stocks = Counter(host.stock for host in hosts)
         self.gpu_needed = gpu_needed(job, self.stocks)
-        self.gpu_registered, self.gpu_free = gpu_totals(hosts)
+        self.gpu_registered, self.gpu_free = gpu_totals(self.stocks)
         self.gpu_unhealthy = (
             sum(times * sum(stock.free.values()) for stock, times in self.stocks.items()) - self.gpu_free
         )
-
-    @cached_property
-    def fits(self) -> dict[Batch, dict[Host, Fit]]:
-        return {batch: Fitter().fits(batch, self.hosts) for batch in self.job.batches}
+        self._fitter = Fitter()
 
     def asks(self, roles: Collection[str]) -> list[Ask]:
         """Return these roles, or all of them if none is named."""
@@ -44,51 +42,54 @@ class Evidence:
         asks = self.asks(roles)
         return [batch for batch in self.job.batches if any(ask in asks for ask in batch.asks)]
 
+    def having(self, is_wanted: Callable[[Stock], object]) -> list[Host]:
+        """Return the hosts whose stock is wanted."""
+        wanted = set(filter(is_wanted, self.stocks))
+        return [host for host in self.hosts if host.stock in wanted] if wanted else []
+
     def usable(self, roles: Collection[str]) -> list[Host]:
         """Return the hosts with room for a rank of these roles."""
-        usable = {host for batch in self.batches(roles) for host in self.fits[batch]}
-        return [host for host in self.hosts if host in usable]
+        return self.having(self.slots(roles).get)
 
     def qualifying(self, roles: Collection[str]) -> list[Host]:
         """Return the hosts that these roles may use, whether or not they have room."""
         asks = self.asks(roles)
-        return [
-            host
-            for host in self.hosts
-            if any(
-                (host.stock.free or not ask.width)
-                and suits_hardware(ask, host.stock)
-                and suits_node(self.job, ask, host)
+        return self.having(
+            lambda stock: any(
+                (stock.free or not ask.width)
+                and suits_hardware(ask, stock)
+                and suits_node(self.job, ask, stock.as_host())
                 for ask in asks
             )
-        ]
+        )
 
     def room(self, batch: Batch) -> int:
         """Return how many of the batch's slots would fit if it had the cluster to itself."""
-        return Tree(batch, self.fits[batch], []).capacity
+        return Tree(batch, self.fleet, self._fitter).room
 
     def held_back(self, rule: Rule) -> list[Host]:
         """Return the hosts that would take more of the gang without this rule."""
-        lifted = Evidence(rule.lift(self.job), self.hosts)
-        before, after = self._slots_by_host(rule.roles), lifted._slots_by_host(rule.roles)
-        return [host for host in self.hosts if after[host] > before[host]]
+        before, after = self.slots(rule.roles), Evidence(rule.lift(self.job), self.fleet).slots(rule.roles)
+        return self.having(lambda stock: after[stock] > before[stock])
 
-    def _slots_by_host(self, roles: Collection[str]) -> Counter[Host]:
-        slots = Counter[Host]()
+    def slots(self, roles: Collection[str]) -> Counter[Stock]:
+        """Return how many slots of these roles each stock could take."""
+        slots = Counter[Stock]()
         for batch in self.batches(roles):
-            slots.update({host: fit.ceiling for host, fit in self.fits[batch].items()})
+            slots.update({stock: fit.ceiling for stock, fit in fits_by_stock(batch, self.stocks, self._fitter).items()})
         return slots
 
     def holders(self, resource: str, hosts: Iterable[Host]) -> dict[str, dict[Host, int]]:
         """Return how much of a resource each holder has on each of these hosts, the largest holder first."""
-        holders: dict[str, Counter[Host]] = {}
+        holders: dict[str, dict[Host, int]] = {}
         for host in () if self.is_idle else hosts:
             for use in host.node.used:
                 units = sum(map(to_units, use.gpu.values())) if resource == GPU else held(use).get(resource)
                 if units:
-                    holders.setdefault(use.by, Counter())[host] += units
-        return dict(sorted(holders.items(), key=lambda holder: -holder[1].total()))
+                    own = holders.setdefault(use.by, {})
+                    own[host] = own.get(host, 0) + units
+        return dict(sorted(holders.items(), key=lambda holder: -sum(holder[1].values())))
 
 
 def names(hosts: Iterable[Host]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name_of(host.node) for host in hosts))
+    return tuple(dict.fromkeys([name_of(host.node) for host in hosts]))

@@ -142,7 +142,7 @@ class _Programme:
         cells: dict[Hashable, Terms] = {}
         for node in self._nodes:
             for pool, terms in node.seats.get(batch, {}).items():
-                cells.setdefault(node.host.gpu_unit(level, pool[0]), []).extend(terms)
+                cells.setdefault(node.host.gpu_unit(level, pool[:1]), []).extend(terms)
         return cells
 
     def _seats_by_device(self, batch: Batch, shift: int) -> dict[Hashable, Terms]:

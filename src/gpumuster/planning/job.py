@@ -65,6 +65,10 @@ class Ask:
         return [*self.together.items(), *segment]
 
     @property
+    def run_sizes(self) -> list[int]:
+        return [*(run for _, run in self.runs), self.per_node or 1, self.consecutive or 1]
+
+    @property
     def width(self) -> int:
         """How many GPUs one rank is on."""
         return 1 if self.gpu_memory else -(-self.gpu // WHOLE)
@@ -113,6 +117,17 @@ class Job:
     def batches(self) -> list[Batch]:
         return [batch for group in self.groups for batch in group.batches]
 
+    @cached_property
+    def longer_roles(self) -> list[Batch]:
+        """The roles that run on past the end of one that they are colocated with, as if that one were not there."""
+        tails = (batch for group in self.groups for batch in group.batches[1:])
+        return [Batch(tail.group, 0, tail.start + tail.count, tail.asks) for tail in tails]
+
+    @cached_property
+    def ruled_levels(self) -> tuple[str, ...]:
+        """The levels above the node that a rule names."""
+        return tuple(dict.fromkeys(level for batch in self.batches for level in batch.outer_levels))
+
     @property
     def resources(self) -> list[str]:
         return sorted({resource for ask in self.asks for resource in ask.needs})
@@ -148,6 +163,21 @@ class Group:
     def is_regular(self) -> bool:
         """Whether any counts that meet the rules can be put in a rank order that meets them."""
         return len(self.batches) == 1 and self.batches[0].runs_nest
+
+    @cached_property
+    def cuts_cleanly(self) -> bool:
+        """Whether its batches, each placed by its own rules and on nodes of its own, meet the rules of the roles."""
+        return all(
+            batch.start % math.lcm(*ask.run_sizes) == 0 and set(ask.spread) <= {NODE}
+            for batch in self.batches[1:]
+            for ask in batch.asks
+        )
+
+    @cached_property
+    def filled(self) -> Batch | None:
+        """One batch as if every slot held every role, if a placement of that meets the rules of the roles."""
+        is_uncut = all(self.slots % size == 0 for ask in self.asks for size in ask.run_sizes)
+        return Batch(self, 0, self.slots) if is_uncut else None
 
 
 class Batch:
@@ -192,8 +222,8 @@ class Batch:
         self.node_step = math.lcm(self.node_step, uncut(ask.per_node))
         self.consecutive = math.lcm(self.consecutive, uncut(ask.consecutive))
 
-    @property
-    def outer_levels(self) -> list[str]:
+    @cached_property
+    def outer_levels(self) -> tuple[str, ...]:
         """The levels above the node that a rule names."""
         named = [*(level for level, _ in self.outer_runs), *self.spread]
-        return [level for level in dict.fromkeys(named) if level != NODE]
+        return tuple(level for level in dict.fromkeys(named) if level != NODE)

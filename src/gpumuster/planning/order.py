@@ -1,7 +1,7 @@
 """From how many slots each node takes to which rank goes where."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 
 from gpumuster.planning import rules
 from gpumuster.planning.hosts import Host, Load, Seat, Seating, Stock
@@ -58,22 +58,22 @@ def _nested(hosts: list[Host], layers: Sequence[str]) -> list[Host]:
 
 
 def _slots(loads: Loads, hosts: list[Host]) -> list[tuple[Host, Seat]]:
-    parts: dict[Host, list[Batch]] = {host: [] for host in hosts}
-    for batch, load in loads.items():
-        for host in load:
-            parts[host].append(batch)
-    # A node that holds the end of one batch and the start of the next stands between the two.
-    in_line = sorted(hosts, key=lambda host: (parts[host][0].start, parts[host][-1].start))
+    in_line = hosts
+    if len(loads) > 1:
+        first = {host: batch.start for batch, load in reversed(loads.items()) for host in load}
+        last = {host: batch.start for batch, load in loads.items() for host in load}
+        # A node that holds the end of one batch and the start of the next stands between the two.
+        in_line = sorted(hosts, key=lambda host: (first[host], last[host]))
     arranged: dict[Hashable, list[Seat]] = {}
-    slots = []
+    slots: list[tuple[Host, Seat]] = []
     for host in in_line:
-        for batch in parts[host]:
-            seats = loads[batch][host]
-            key = (batch, host.stock, tuple(seats))
-            if key not in arranged:
-                runs = [run for run in batch.inner_runs if run[1] >= batch.consecutive]
-                arranged[key] = _rising(seats, runs, batch.consecutive, host.stock)
-            slots += [(host, seat) for seat in arranged[key]]
+        for batch, load in loads.items():
+            if seats := load.get(host):
+                key = (batch, host.stock, *seats)
+                if key not in arranged:
+                    runs = [run for run in batch.inner_runs if run[1] >= batch.consecutive]
+                    arranged[key] = _rising(seats, runs, batch.consecutive, host.stock)
+                slots += zip(repeat(host), arranged[key])
     return slots
 
 

@@ -12,10 +12,12 @@ from gpumuster.model.plan import Plan, PlannedRank, UnmetPreference
 from gpumuster.planning import rules, wording
 from gpumuster.planning.evidence import Evidence
 from gpumuster.planning.exact import Outcome
-from gpumuster.planning.hosts import Host, Seating, hosts_of, ranked_levels
+from gpumuster.planning.fleet import Fleet
+from gpumuster.planning.hosts import Seating, hosts_of
 from gpumuster.planning.job import Job
 from gpumuster.planning.refusal import refusal
 from gpumuster.planning.search import Search
+from gpumuster.planning.site import Site
 from gpumuster.planning.span import span_of
 
 # Beyond this many sets of preferences, they are taken one at a time, in the order written.
@@ -24,15 +26,21 @@ _PREFERENCE_SETS = 128
 
 def plan(gang: Gang | Role, cluster: Cluster) -> Plan:
     """Return where each rank would go, or why the gang does not fit. Nothing is reserved."""
+    return plan_on(site_of(gang, cluster))
+
+
+def site_of(gang: Gang | Role, cluster: Cluster) -> Site:
     if not isinstance(cluster, Cluster):
         raise InputError(f"expected a Cluster, found {type(cluster).__name__}; load_cluster reads a file")
-    job = Job.of(as_gang(gang))
-    search = Search(ranked_levels(cluster))
-    hosts = hosts_of(cluster.nodes, job)
-    outcome = _with_preferences(job, hosts, search)
+    return Site(Job.of(as_gang(gang)), cluster)
+
+
+def plan_on(site: Site) -> Plan:
+    search = Search(site.levels)
+    outcome = _with_preferences(site.job, site.now, search)
     if not isinstance(outcome, str):
-        return _fitting(job, outcome)
-    return refusal(job, cluster, hosts, search, is_proven=outcome == "none")
+        return _fitting(site.job, outcome)
+    return refusal(site, search, is_proven=outcome == "none")
 
 
 def review(gang: Gang, cluster: Cluster, ranks: Sequence[PlannedRank]) -> Plan | None:
@@ -48,47 +56,44 @@ def review(gang: Gang, cluster: Cluster, ranks: Sequence[PlannedRank]) -> Plan |
 
 def gpu_balance(gang: Gang, cluster: Cluster) -> tuple[int, int, int]:
     """Return the units of GPU that the gang needs, that are registered and healthy, and that are free."""
-    job = Job.of(gang)
-    evidence = Evidence(job, hosts_of(cluster.nodes, job))
+    site = site_of(gang, cluster)
+    evidence = Evidence(site.job, site.now)
     return evidence.gpu_needed, evidence.gpu_registered, evidence.gpu_free
 
 
-def _with_preferences(job: Job, hosts: Sequence[Host], search: Search) -> Outcome:
+def _with_preferences(job: Job, fleet: Fleet, search: Search) -> Outcome:
     wishes = [(ask.name, level) for ask in job.asks for level in ask.prefer]
-    if not wishes or not search.fits(job, hosts):
-        return search.best(job, hosts)
+    if not wishes or not search.fits(job, fleet):
+        return search.best(job, fleet)
     # Its own budget, so that a hard preference cannot cost the verdict.
     wishful = Search(search.levels)
-    wishes = [wish for wish in wishes if wishful.fits(job.preferring([wish]), hosts)]
+    wishes = [wish for wish in wishes if wishful.fits(job.preferring([wish]), fleet)]
     tried = 0
     for size in range(len(wishes), 0, -1):
         tried += comb(len(wishes), size)
         if tried > _PREFERENCE_SETS:
             kept: list[tuple[str, str]] = []
             for wish in wishes:
-                kept += [wish] if wishful.fits(job.preferring([*kept, wish]), hosts) else []
+                kept += [wish] if wishful.fits(job.preferring([*kept, wish]), fleet) else []
             sets = [tuple(kept)]
         else:
             sets = list(combinations(wishes, size))
-        outcomes = (wishful.best(job.preferring(chosen), hosts) for chosen in sets)
+        outcomes = (wishful.best(job.preferring(chosen), fleet) for chosen in sets)
         if found := [outcome for outcome in outcomes if not isinstance(outcome, str)]:
             return min(found, key=lambda seating: span_of(seating, search.levels))
-    return Search(search.levels).best(job, hosts)
+    return Search(search.levels).best(job, fleet)
 
 
 def _fitting(job: Job, seating: Seating) -> Plan:
-    ranks = tuple(
-        PlannedRank(
-            role=ask.name,
-            rank=rank,
-            node=host.node.name,
-            gpus=seat,
-            share=from_units(ask.share(host.stock.gpu_memory) or 0),
-        )
-        for ask in job.asks
-        for rank, (host, seat) in enumerate(seating[ask.name])
-    )
-    return Plan(verdict="fits", ranks=ranks, unmet_preferences=_unmet(job, seating))
+    ranks: list[PlannedRank] = []
+    for ask in job.asks:
+        stocks = {host.stock for host, _ in seating[ask.name]}
+        shares = {stock: from_units(ask.share(stock.gpu_memory) or 0) for stock in stocks}
+        ranks += [
+            PlannedRank(role=ask.name, rank=rank, node=host.node.name, gpus=seat, share=shares[host.stock])
+            for rank, (host, seat) in enumerate(seating[ask.name])
+        ]
+    return Plan(verdict="fits", ranks=tuple(ranks), unmet_preferences=_unmet(job, seating))
 
 
 def _unmet(job: Job, seating: Seating) -> tuple[UnmetPreference, ...]:

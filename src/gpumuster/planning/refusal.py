@@ -1,26 +1,26 @@
 """The verdict on a gang that does not fit now."""
 
-from gpumuster.model.cluster import Cluster
 from gpumuster.model.plan import Plan
 from gpumuster.planning import causes, wording
-from gpumuster.planning.hosts import Host, hosts_of, nodes_to_come
-from gpumuster.planning.job import Job
 from gpumuster.planning.search import Search
+from gpumuster.planning.site import Site
 
 
-def refusal(job: Job, cluster: Cluster, hosts: list[Host], search: Search, *, is_proven: bool) -> Plan:
+def refusal(site: Site, search: Search, *, is_proven: bool) -> Plan:
     """Return the first verdict that holds. Each needs proof that the ones before it do not."""
-    to_come = nodes_to_come(cluster, job)
+    job, cluster = site.job, site.cluster
+    to_come = [(entry, entry.count) for entry in cluster.scalable if entry.count]
     if is_proven and to_come:
-        grown = search.fits(job, hosts_of([*cluster.nodes, *to_come], job))
+        grown = search.fits(job, site.grown(site.now, to_come))
         if grown:
-            return Plan(verdict="scaling", causes=wording.with_growth(causes.explain(job, hosts), cluster, "scaling"))
+            return Plan(
+                verdict="scaling", causes=wording.with_growth(causes.explain(job, site.now), cluster, "scaling")
+            )
         is_proven = grown is not None
-    is_idle = not any(node.used for node in cluster.nodes)
-    idle = hosts if is_idle and not to_come else hosts_of([*cluster.nodes, *to_come], job, idle=True)
-    once_idle = (False if is_proven else None) if is_idle else Search(search.levels).fits(job, idle)
+    idle = site.grown(site.idle, to_come)
+    once_idle = Search().fits(job, idle) if site.in_use else (False if is_proven else None)
     if once_idle is False:
-        return Plan(verdict="never", causes=causes.explain(job, idle, is_idle=True))
+        return Plan(verdict="never", causes=causes.explain(job, idle.written_out(), is_idle=True))
     if once_idle and is_proven:
-        return Plan(verdict="busy", causes=wording.with_growth(causes.explain(job, hosts), cluster, "busy"))
+        return Plan(verdict="busy", causes=wording.with_growth(causes.explain(job, site.now), cluster, "busy"))
     return Plan(verdict="unknown", causes=(wording.out_of_budget(is_refused_now=is_proven),))

@@ -9,7 +9,7 @@ from typing import Any
 from gpumuster.model.amounts import CPU, MEMORY
 from gpumuster.model.levels import NVLINK_DOMAIN
 from gpumuster.model.plan import Code
-from gpumuster.planning.hosts import Host
+from gpumuster.planning.hosts import Stock
 from gpumuster.planning.job import Ask, Job
 
 
@@ -60,14 +60,14 @@ _IN_ROLE: dict[str, tuple[Code, Callable[[Ask], object], dict[str, Any]]] = {
 }
 
 
-def rules_of(job: Job, hosts: Iterable[Host]) -> list[Rule]:
+def rules_of(job: Job, stocks: Iterable[Stock]) -> list[Rule]:
     """Return the job's rules, with those that people most often get wrong first."""
     roles: dict[Rule, list[str]] = {}
     for ask in job.asks:
         for rule in _rules_in(ask):
             roles.setdefault(rule, []).append(ask.name)
     in_gang: list[tuple[object, Rule]] = [
-        (any(host.stock.unhealthy for host in hosts), Rule("unhealthy", "unhealthy")),
+        (any(stock.unhealthy for stock in stocks), Rule("unhealthy", "unhealthy")),
         (job.excluded, Rule("excluded", "exclude_nodes")),
         (job.exclusive, Rule("gpu_fragmented", "exclusive")),
         *((True, Rule("topology", "together", level)) for level in job.together),

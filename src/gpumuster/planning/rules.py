@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import compress, count, pairwise
+from operator import is_not, ne
 
 from gpumuster.model.amounts import WHOLE
 from gpumuster.model.gang import model_words
@@ -53,9 +54,8 @@ def broken_rule(job: Job, seating: Seating) -> str | None:
 
 
 def broken_across_groups(job: Job, seating: Seating) -> str | None:
-    used = {host for ranks in seating.values() for host, _ in ranks}
     for level in job.together:
-        units = {host.unit(level) for host in used}
+        units = {host.unit(level) for ranks in seating.values() for host, _ in ranks}
         if len(units) > 1 or None in units:
             return f"the gang is not inside one {level}"
     return next(_over_capacity(job, seating), None)
@@ -72,11 +72,15 @@ def broken_in_group(group: Group, seating: Seating) -> Iterator[str]:
 
 
 def _broken_in_role(job: Job, ask: Ask, ranks: Ranks) -> Iterator[str]:
-    on_host = Counter(host for host, _ in ranks)
-    if sum(1 for _ in groupby(host for host, _ in ranks)) != len(on_host):
+    hosts = [host for host, _ in ranks]
+    on_host = Counter(hosts)
+    if sum(map(is_not, hosts, hosts[1:])) >= max(1, len(on_host)):
         yield "the rule that its ranks on a node are consecutive"
-    if not all(suits_node(job, ask, host) and suits_hardware(ask, host.stock) for host in on_host):
+    is_choosy = job.excluded or ask.nodes is not None or ask.labels
+    if is_choosy and not all(suits_node(job, ask, host) for host in on_host):
         yield "its choice of nodes"
+    if not all(suits_hardware(ask, stock) for stock in {host.stock for host in on_host}):
+        yield "its choice of GPUs"
     if any(len(set(seat)) != ask.width for seat in {seat for _, seat in ranks}):
         yield "its number of GPUs"
     if ask.per_node and set(on_host.values()) != {ask.per_node}:
@@ -86,8 +90,8 @@ def _broken_in_role(job: Job, ask: Ask, ranks: Ranks) -> Iterator[str]:
             yield f"together on {level}"
     for level, most in ask.spread.items():
         in_unit = Counter[str | None]()
-        for host, count in on_host.items():
-            in_unit[host.unit(level)] += count
+        for host, times in on_host.items():
+            in_unit[host.unit(level)] += times
         if None in in_unit or max(in_unit.values()) > most:
             yield f"spread on {level}"
     if ask.consecutive and not _are_consecutive(ranks, ask.consecutive):
@@ -95,23 +99,24 @@ def _broken_in_role(job: Job, ask: Ask, ranks: Ranks) -> Iterator[str]:
 
 
 def runs_are_together(ranks: Ranks, level: str, run: int) -> bool:
-    for start in range(0, len(ranks), run):
-        members = ranks[start : start + run]
-        units: set[Hashable | None]
-        if level in IN_NODE:
-            units = {host.gpu_unit(level, gpu) for host, seat in members for gpu in seat or (None,)}
-        else:
-            units = {host.unit(level) for host in {host for host, _ in members}}
-        if len(units) > 1 or None in units:
-            return False
-    return True
+    units: list[Hashable | None]
+    if level in IN_NODE:
+        units = [host.gpu_unit(level, seat) for host, seat in ranks]
+    else:
+        of_host = {host: host.unit(level) for host in {host for host, _ in ranks}}
+        units = [of_host[host] for host, _ in ranks]
+    # The unit may change only where a run starts.
+    return None not in units and not any(rank % run for rank in compress(count(1), map(ne, units, units[1:])))
 
 
 def _are_consecutive(ranks: Ranks, run: int) -> bool:
-    return runs_are_together(ranks, NODE, run) and all(
-        (seat[0], following[0]) in pairwise(host.node.devices)
-        for rank, ((host, seat), (_, following)) in enumerate(pairwise(ranks), start=1)
+    steps = {
+        (host.stock, seat, following)
+        for rank, ((host, seat), (_, following)) in enumerate(pairwise(ranks), 1)
         if rank % run
+    }
+    return runs_are_together(ranks, NODE, run) and all(
+        (seat[0], following[0]) in pairwise(stock.free) for stock, seat, following in steps
     )
 
 

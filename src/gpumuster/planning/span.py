@@ -1,87 +1,123 @@
 """How many units a placement spans, and how few it could."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpumuster.model.amounts import WHOLE
 from gpumuster.model.levels import IN_NODE, NODE
-from gpumuster.planning.fit import Fit
-from gpumuster.planning.hosts import Host, Seating
+from gpumuster.planning.fit import Fit, Fitter
+from gpumuster.planning.fleet import Fleet
+from gpumuster.planning.hosts import Host, Load, Seat, Seating, Stock
 from gpumuster.planning.job import Batch
+from gpumuster.planning.tree import fits_by_stock
 
 Span = tuple[int, ...]
 
 
 def span_of(seating: Seating, levels: Sequence[str]) -> Span:
     """Return the units in use at each level, widest first. Lower is better."""
-    seats = {entry for ranks in seating.values() for entry in ranks}
-    hosts = {host for host, _ in seats}
+    load: Load = {}
+    for ranks in seating.values():
+        for host, seat in ranks:
+            load.setdefault(host, []).append(seat)
+    return span_of_loads([load], levels)
+
+
+def span_of_loads(loads: Iterable[Load], levels: Sequence[str]) -> Span:
+    seats: dict[Host, tuple[Seat, ...]] = {}
+    for load in loads:
+        seats.update({host: (*seats.get(host, ()), *own) for host, own in load.items()})
+    alike = Counter([(host.stock, own) for host, own in seats.items()])
     return (
-        *(len({host.span(level) for host in hosts}) for level in (*levels, NODE)),
-        *(len({(host, host.stock.span_of(level, gpu)) for host, seat in seats for gpu in seat}) for level in IN_NODE),
+        *(len({host.span(level) for host in seats}) for level in levels),
+        len(seats),
+        *(
+            sum(
+                times * len({stock.span_of(level, gpu) for seat in own for gpu in seat})
+                for (stock, own), times in alike.items()
+            )
+            for level in IN_NODE
+        ),
     )
 
 
 class Supply:
-    """The GPU that a gang needs at the least and that each node has at the most, rules aside.
+    """The GPU that a gang needs at the least and that each kind of node has at the most, rules aside.
 
     A slot that does not stack uses a GPU up for the rest of the gang, so it counts as a whole one, and so
     does any GPU on which such a slot could sit.
     """
 
-    def __init__(self, fits: Mapping[Batch, Mapping[Host, Fit]]) -> None:
-        self._fits = fits
+    def __init__(self, batches: Sequence[Batch], stocks: Iterable[Stock], fitter: Fitter) -> None:
+        self.fits = {batch: fits_by_stock(batch, stocks, fitter) for batch in batches}
         self.need = sum(
-            batch.count
-            * batch.width
-            * min((fit.share if fit.stacks else WHOLE for fit in set(own.values())), default=WHOLE)
-            for batch, own in fits.items()
+            batch.count * batch.width * min(map(weight, own.values()), default=WHOLE)
+            for batch, own in self.fits.items()
         )
-        by_host: dict[Host, list[Fit]] = {}
-        for own in fits.values():
-            for host, fit in own.items():
-                by_host.setdefault(host, []).append(fit)
-        kinds = {kind: _worth(kind) for kind in set(map(tuple, by_host.values()))}
-        self._on_gpu = {host: kinds[tuple(own)][0] for host, own in by_host.items()}
-        self.on_host = {host: kinds[tuple(own)][1] for host, own in by_host.items()}
+        by_stock: dict[Stock, list[Fit]] = {}
+        for own in self.fits.values():
+            for stock, fit in own.items():
+                by_stock.setdefault(stock, []).append(fit)
+        self._on_gpu = {stock: worth_of_gpus(fits) for stock, fits in by_stock.items()}
+        self.on_node = {
+            stock: min(sum(fit.ceiling * fit.batch.width * weight(fit) for fit in fits), self._on_gpu[stock].total())
+            for stock, fits in by_stock.items()
+        }
 
-    def is_short(self) -> bool:
-        return sum(self.on_host.values()) < self.need
+    def total(self, stocks: Mapping[Stock, int]) -> int:
+        return sum(self.on_node.get(stock, 0) * times for stock, times in stocks.items())
 
-    def least_span(self, levels: Sequence[str]) -> Span:
+    def usable(self, fleet: Fleet) -> list[Host]:
+        return [host for host in fleet.hosts if host.stock in self.on_node]
+
+    def least_span(self, fleet: Fleet, levels: Sequence[str]) -> Span:
         """Return a span that no placement can beat at any level."""
+        demands = [(self.on_node, self.need)]
+        demands += [
+            ({stock: fit.ceiling for stock, fit in own.items()}, batch.count) for batch, own in self.fits.items()
+        ]
         least = []
         for level in (*levels, NODE):
-            demands = [(self.on_host, self.need)]
-            demands += [
-                ({host: fit.ceiling for host, fit in own.items()}, batch.count) for batch, own in self._fits.items()
-            ]
+            units = fleet.kinds_of_unit(level)
             least.append(
-                max(_fewest(((host.span(level), has) for host, has in room.items()), need) for room, need in demands)
+                max(
+                    _fewest(
+                        ((sum(has.get(stock, 0) * n for stock, n in unit.items()), times) for unit, times in units),
+                        need,
+                    )
+                    for has, need in demands
+                )
             )
+        nodes = least[-1] if all(batch.width for batch in self.fits) else 0
         for level in IN_NODE:
-            units = (
-                ((host, host.stock.span_of(level, gpu)), worth)
-                for host, gpus in self._on_gpu.items()
-                for gpu, worth in gpus.items()
-            )
-            gpus_everywhere = all(batch.width for batch in self._fits)
-            least.append(max(_fewest(units, self.need), least[len(levels)] if gpus_everywhere else 0))
+            groups = Counter[tuple[Stock, int]]()
+            for stock in fleet.stocks:
+                for gpu, worth in self._on_gpu.get(stock, {}).items():
+                    groups[stock, stock.span_of(level, gpu)] += worth
+            sizes = ((worth, fleet.stocks[stock]) for (stock, _), worth in groups.items())
+            least.append(max(_fewest(sizes, self.need), nodes))
         return tuple(least)
 
 
-def _worth(fits: Sequence[Fit]) -> tuple[dict[int, int], int]:
-    on_gpu: dict[int, int] = {}
+def weight(fit: Fit) -> int:
+    """Return how much of each of its GPUs a slot keeps from the rest of the gang."""
+    return fit.share if fit.stacks else WHOLE
+
+
+def worth_of_gpus(fits: Iterable[Fit]) -> Counter[int]:
+    """Return the most weight that these fits could put on each GPU of their node."""
+    worth = Counter[int]()
     for fit in fits:
         for gpu in fit.room:
-            on_gpu[gpu] = max(on_gpu.get(gpu, 0), fit.stock.free[gpu] if fit.stacks else WHOLE)
-    usable = sum(fit.ceiling * fit.batch.width * (fit.share if fit.stacks else WHOLE) for fit in fits)
-    return on_gpu, min(usable, sum(on_gpu.values()))
+            worth[gpu] = max(worth[gpu], fit.stock.free[gpu] if fit.stacks else WHOLE)
+    return worth
 
 
-def _fewest(amounts: Iterable[tuple[Hashable, int]], need: int) -> int:
-    units = Counter[Hashable]()
-    for unit, amount in amounts:
-        units[unit] += amount
-    return sum(total < need for total in accumulate(sorted(units.values(), reverse=True), initial=0))
+def _fewest(sizes: Iterable[tuple[int, int]], need: int) -> int:
+    """Return how few units add up to the need, given each size and how many units have it."""
+    units = 0
+    for size, times in sorted(sizes, reverse=True):
+        if need > 0 and size:
+            units += min(times, -(-need // size))
+            need -= size * times
+    return units

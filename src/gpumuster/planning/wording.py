@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import chain
 
 import attrs
 
@@ -13,7 +12,7 @@ from gpumuster.model.levels import IN_NODE, NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Cause, Code, Verdict
 from gpumuster.model.words import amount, counted, quantity, size, some
 from gpumuster.planning.evidence import Evidence, names
-from gpumuster.planning.hosts import Host, name_of
+from gpumuster.planning.hosts import Host, Stock, name_of
 from gpumuster.planning.job import Ask
 from gpumuster.planning.relaxations import Rule
 
@@ -83,7 +82,7 @@ class Wording:
 
     def shortage(self) -> Cause:
         facts = self._evidence
-        hosts = [host for host in facts.hosts if host.stock.free]
+        hosts = facts.having(lambda stock: stock.free)
         need, missing = amount(facts.gpu_needed), amount(max(0, facts.gpu_needed - facts.gpu_free))
         asks = facts.asks(self._gpu_roles())
         parts = f" ({some([f'{ask.name} {ask.ranks:,} x {_piece(ask)}' for ask in asks])})" if len(asks) > 1 else ""
@@ -117,7 +116,7 @@ class Wording:
             + (f", and there is room for {counts[ask]:,}" if short else "")
             for ask in short or asks
         ]
-        hosts = [host for host in facts.hosts if any(host.stock.healthy_free().values())]
+        hosts = facts.having(lambda stock: any(stock.healthy_free().values()))
         sentences = [
             f"{amount(facts.gpu_free)} GPU is free in total, but not in the right pieces: {some(wants, joint='; ')}.",
             f"Free: {_by_value(hosts, _free_pieces)}.",
@@ -130,7 +129,7 @@ class Wording:
 
     def unknown_topology(self, rule: Rule, unlabelled: Sequence[Host]) -> Cause:
         level = rule.level or ""
-        known = {key for host in self._evidence.hosts for key in host.node.topology}
+        known = {key for stock in self._evidence.stocks for key in stock.example.topology}
         hint = (
             ""
             if level in known
@@ -148,7 +147,7 @@ class Wording:
         facts = self._evidence
         if rule.code == "topology":
             qualifying = facts.qualifying(rule.roles)
-            usable = Evidence(rule.lift(facts.job), facts.hosts).usable(rule.roles)
+            usable = Evidence(rule.lift(facts.job), facts.fleet).usable(rule.roles)
             sentences = [self._wish(rule), self._room(rule), self._layout(rule, usable)]
             return self._cause(rule.code, sentences, rule.roles, usable, qualifying)
         # Where roles only crowd each other out, no single one is held back anywhere.
@@ -187,7 +186,7 @@ class Wording:
 
     def _short_resource(self, rule: Rule, hosts: Sequence[Host]) -> list[str]:
         facts, resource = self._evidence, rule.key
-        if not any(capacity(host.node, resource) != 0 for host in facts.hosts):
+        if not any(capacity(stock.example, resource) != 0 for stock in facts.stocks):
             hint = words.did_you_mean(
                 resource, {name for host in facts.hosts for name in host.node.resources}, cutoff=0.5
             )
@@ -225,7 +224,7 @@ class Wording:
         }[rule.code]
         keys = {key for host in facts.hosts for key in host.node.labels} if rule.code == "label" else set()
         hint = words.did_you_mean(rule.key, keys) if rule.key not in keys else ""
-        return f"That rules out {_by_value(hosts, describe)}{hint or '.'}"
+        return f"That rules out {_by_value(hosts, describe, by_stock=rule.code != 'label')}{hint or '.'}"
 
     def _layout(self, rule: Rule, usable: Sequence[Host]) -> str:
         """Say how the free GPUs lie over the units of the rule's level."""
@@ -233,16 +232,14 @@ class Wording:
         if not usable or not any(ask.width for ask in asks):
             return ""
         if rule.field == "consecutive":
-            return f"GPUs with room: {_by_value(usable, lambda host: words.ranges(_roomy(host, asks)))}."
+            return f"GPUs with room: {_by_value(usable, lambda host: words.ranges(_roomy(host.stock, asks)))}."
         if level is None or level == NODE:
             return f"Free: {_by_value(usable, _free_pieces)}."
         roomy = Counter[Hashable]()
+        rooms = {stock: _room_by_group(stock, asks, level) for stock in self._evidence.stocks}
         for host in usable:
-            for gpu in _roomy(host, asks):
-                if level not in IN_NODE:
-                    roomy[host.unit(level)] += 1
-                elif (group := host.stock.group_of(level, gpu)) is not None:
-                    roomy[f"{name_of(host.node)} GPU {words.ranges(getattr(host.stock, level)[group])}"] += 1
+            for group, gpus in rooms[host.stock].items():
+                roomy[f"{name_of(host.node)} GPU {group}" if group else host.unit(level)] += gpus
         units = [f"{count:,} in {unit}" for unit, count in roomy.most_common() if unit and "\0" not in str(unit)]
         return f"GPUs with room, by {level}: {some(units)}." if units else ""
 
@@ -285,9 +282,17 @@ def _pieces(ask: Ask, free: Iterable[int], gpu_memory: int | None) -> int:
     return sum(units // share for units in free) // ask.width if share else 0
 
 
-def _roomy(host: Host, asks: Sequence[Ask]) -> list[int]:
-    least = min(ask.share(host.stock.gpu_memory) or WHOLE for ask in asks)
-    return [gpu for gpu, free in host.stock.healthy_free().items() if free >= least]
+def _roomy(stock: Stock, asks: Sequence[Ask]) -> list[int]:
+    least = min(ask.share(stock.gpu_memory) or WHOLE for ask in asks)
+    return [gpu for gpu, free in stock.healthy_free().items() if free >= least]
+
+
+def _room_by_group(stock: Stock, asks: Sequence[Ask], level: str) -> Counter[str]:
+    """Return how many GPUs have room in each of the node's groups, such as `0-3`; a wider level has one, unnamed."""
+    if level not in IN_NODE:
+        return Counter("" for _ in _roomy(stock, asks))
+    groups = (stock.group_of(level, gpu) for gpu in _roomy(stock, asks))
+    return Counter(words.ranges(getattr(stock, level)[group]) for group in groups if group is not None)
 
 
 def _free_pieces(host: Host) -> str:
@@ -301,12 +306,15 @@ def _hosts(hosts: Iterable[Host], most: int = 4) -> str:
     return hostlists.abridge(names(hosts), most=most)
 
 
-def _by_value(hosts: Iterable[Host], describe: Callable[[Host], str]) -> str:
+def _by_value(hosts: Iterable[Host], describe: Callable[[Host], str], *, by_stock: bool = True) -> str:
     """Return `n[1-4] (8 CPU); n5 (2 CPU)`, with like nodes told once."""
     alike: dict[str, list[Host]] = {}
+    of_stock: dict[Stock, list[Host]] = {}
     for host in hosts:
-        alike.setdefault(describe(host), []).append(host)
+        if not by_stock or host.stock not in of_stock:
+            of_stock[host.stock] = alike.setdefault(describe(host), [])
+        of_stock[host.stock].append(host)
     groups = list(alike.items())
     shown = "; ".join(f"{_hosts(members, most=2)} ({value})" for value, members in groups[:3])
-    rest = len(list(chain.from_iterable(members for _, members in groups[3:])))
+    rest = sum(len(members) for _, members in groups[3:])
     return f"{shown}; and {counted(rest, 'more node')}" if rest else shown or "none"

@@ -14,12 +14,16 @@ from gpumuster.planning.fixes.trial import Trial
 
 def plan(gang: Gang | Role, cluster: Cluster) -> Plan:
     """Return where each rank would go, or why the gang does not fit and what would help. Nothing is reserved."""
-    planned = planner.plan(gang, cluster)
-    return planned if planned.verdict == "fits" else with_fixes(planned, as_gang(gang), cluster)
+    site = planner.site_of(gang, cluster)
+    planned = planner.plan_on(site)
+    return planned if planned.verdict == "fits" else _with_fixes(planned, Trial(as_gang(gang), site))
 
 
 def with_fixes(refusal: Plan, gang: Gang, cluster: Cluster) -> Plan:
-    trial = Trial(gang, cluster)
+    return _with_fixes(refusal, Trial(gang, planner.site_of(gang, cluster)))
+
+
+def _with_fixes(refusal: Plan, trial: Trial) -> Plan:
     freeing = None if refusal.verdict == "never" else release(trial)
     fixes = [fix for fix in (freeing, *change_job(trial, refusal.causes), add_nodes(trial)) if fix]
     return attrs.evolve(refusal, fixes=tuple(fixes or without_gpus(trial)))

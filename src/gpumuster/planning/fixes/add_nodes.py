@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-import attrs
-
 from gpumuster.model import words
-from gpumuster.model.cluster import Cluster, Node, Scalable, altered
+from gpumuster.model.cluster import Node, Scalable, altered
 from gpumuster.model.plan import Fix
 from gpumuster.planning.fixes.trial import Trial, first
-from gpumuster.planning.hosts import Host, hosts_of, nodes_to_come
+from gpumuster.planning.hosts import Stock
+from gpumuster.planning.layers import Path
+from gpumuster.planning.site import Site
 
 _KINDS_TRIED = 24
 # What Ray and `muster start` give to one node alone, and so to no copy of it.
@@ -20,23 +20,13 @@ _OWN_RESOURCES = "node:"
 def add_nodes(trial: Trial) -> Fix | None:
     # Every new node that helps takes at least one rank.
     most, best = sum(ask.ranks for ask in trial.job.asks), None
-    for model in [*trial.cluster.scalable, *_kinds_of_node(trial)]:
+    for model in [*trial.cluster.scalable, *_kinds_of_node(trial.site)]:
         if most and (count := _fewest(trial, model, most)):
             most, best = count - 1, Fix(kind="add_nodes", like=model.name, count=count, text=_text(model, count))
     return best
 
 
 def _fewest(trial: Trial, model: Node, most: int) -> int | None:
-    copies = hosts_of(_copies(trial, model, most), trial.job)
-    grown = [*trial.hosts, *(Host(copy.node, copy.stock, len(trial.hosts) + copy.position) for copy in copies)]
-
-    def is_enough(count: int) -> bool:
-        return trial.fits_on(grown[: len(trial.hosts) + count])
-
-    return first(is_enough, 1, most) if is_enough(most) else None
-
-
-def _copies(trial: Trial, model: Node, count: int) -> list[Node]:
     fresh = altered(
         model,
         name="",
@@ -45,26 +35,27 @@ def _copies(trial: Trial, model: Node, count: int) -> list[Node]:
         labels={key: value for key, value in model.labels.items() if key not in _OWN_LABELS},
         resources={name: amount for name, amount in model.resources.items() if not name.startswith(_OWN_RESOURCES)},
     )
-    if isinstance(fresh, Scalable):
-        return nodes_to_come(attrs.evolve(Cluster(nodes=()), scalable=[altered(fresh, count=count)]), trial.job)
-    return [altered(fresh, name=f"\0{number}") for number in range(count)]
+
+    def is_enough(count: int) -> bool:
+        return trial.fits(trial.job, trial.site.grown(trial.site.now, [(fresh, count)]))
+
+    return first(is_enough, 1, most) if is_enough(most) else None
 
 
-def _kinds_of_node(trial: Trial) -> Iterator[Node]:
+def _kinds_of_node(site: Site) -> Iterator[Node]:
     """Yield a node of each kind that the gang can tell apart, those in the roomiest units first."""
-    job = trial.job
-    levels = list(dict.fromkeys(level for batch in job.batches for level in batch.outer_levels))
-    keys = {key for ask in job.asks for key in ask.labels}.difference(_OWN_LABELS)
-    free = Counter[Hashable]()
-    for host in trial.hosts:
-        free.update({(level, host.unit(level)): sum(host.stock.free.values()) for level in levels})
-    by_hardware: dict[Hashable, dict[Hashable, Host]] = {}
-    for host in hosts_of(trial.cluster.nodes, job, idle=True):
-        units = by_hardware.setdefault((host.stock, frozenset((key, host.node.labels.get(key)) for key in keys)), {})
-        units.setdefault(tuple(map(host.unit, levels)), host)
-    for units in by_hardware.values():
-        roomiest = sorted(units.values(), key=lambda host: [-free[level, host.unit(level)] for level in levels])
-        yield from (host.node for host in roomiest[: max(1, _KINDS_TRIED // len(by_hardware))])
+    levels = site.job.ruled_levels
+    free = {stock: sum(stock.free.values()) for stock in site.now.stocks}
+    free_in = Counter[Hashable]()
+    by_hardware: dict[Stock, dict[Path, Node]] = {}
+    for path, hosts in site.now.cells(levels):
+        units = tuple(map(hosts[0].unit, levels))
+        free_in.update(dict.fromkeys(zip(levels, path, strict=True), sum([free[host.stock] for host in hosts])))
+        for host in hosts:
+            by_hardware.setdefault(site.idle.hosts[host.position].stock, {}).setdefault(units, host.node)
+    for nodes in by_hardware.values():
+        roomiest = sorted(nodes, key=lambda units: [-free_in[unit] for unit in zip(levels, units, strict=True)])
+        yield from map(nodes.__getitem__, roomiest[: max(1, _KINDS_TRIED // len(by_hardware))])
 
 
 def _text(model: Node, count: int) -> str:

@@ -9,6 +9,8 @@ from gpumuster.model.errors import InputError
 from gpumuster.model.plan import Cause, Fix
 from gpumuster.planning.fixes.knobs import Changes, Knob, changed, changes_of, knobs_of
 from gpumuster.planning.fixes.trial import Trial, first, needed
+from gpumuster.planning.fleet import Draft
+from gpumuster.planning.job import Job
 
 _MOST_OFFERED = 3
 _SIZES = ("memory", "gpu_memory", "min_gpu_memory")
@@ -47,9 +49,10 @@ def without_gpus(trial: Trial) -> Iterator[Fix]:
 
 def _fits(trial: Trial, changes: Changes) -> bool:
     try:
-        return trial.fits_as(changed(trial.gang, changes))
+        job = Job.of(changed(trial.gang, changes))
     except InputError:
         return False
+    return trial.fits(job, trial.fleet_for(job))
 
 
 def _least(trial: Trial, knobs: Sequence[Knob]) -> Steps | None:
@@ -99,13 +102,18 @@ def _fix(trial: Trial, changes: Changes) -> Fix:
 
 
 def _still_excluded(trial: Trial, changes: Changes) -> list[str] | None:
-    def excluding_all_but(names: Sequence[str]) -> list[str] | None:
-        return sorted(set(trial.gang.exclude_nodes).difference(names), key=words.natural_key) or None
+    """Return what can stay in `exclude_nodes`, given changes that remove the field and fit."""
+    job, excluded = Job.of(changed(trial.gang, changes)), dict.fromkeys(trial.gang.exclude_nodes)
+    fleet = trial.fleet_for(job)
+    hosts, draft = {host.node.name: host for host in fleet.hosts if host.node.name in excluded}, Draft(fleet)
 
-    def is_enough(names: Sequence[str]) -> bool:
-        return _fits(trial, {**changes, None: {**changes[None], "exclude_nodes": excluding_all_but(names)}})
+    def admit(name: str, is_admitted: bool) -> None:
+        draft.restock(hosts[name], hosts[name].stock if is_admitted else None)
 
-    return excluding_all_but(needed(list(dict.fromkeys(trial.gang.exclude_nodes)), is_enough))
+    for name in hosts:
+        admit(name, False)
+    admitted = needed([name for name in excluded if name in hosts], admit, lambda: trial.fits(job, draft))
+    return sorted(excluded.keys() - admitted, key=words.natural_key) or None
 
 
 def _told(place: str, value: Any) -> str:

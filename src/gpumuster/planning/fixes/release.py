@@ -1,19 +1,19 @@
 """The fewest holders whose end would let the gang in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import combinations, islice
 
 from gpumuster.model import words
 from gpumuster.model.amounts import to_units
-from gpumuster.model.cluster import altered, capacity, held
+from gpumuster.model.cluster import capacity, held
 from gpumuster.model.levels import NODE
 from gpumuster.model.plan import Fix
 from gpumuster.planning.evidence import gpu_needed
-from gpumuster.planning.fit import Fitter
 from gpumuster.planning.fixes.trial import Trial, needed
-from gpumuster.planning.hosts import Host, gpu_totals, hosts_of
-from gpumuster.planning.tree import Tree
+from gpumuster.planning.fleet import Draft, by_span
+from gpumuster.planning.hosts import Host, Stock, gpu_totals
+from gpumuster.planning.tree import fits_by_stock
 
 # The search for a smaller set. Replans are counted in nodes, so that a large cluster gets fewer.
 _SETS_TRIED = 20_000
@@ -26,7 +26,7 @@ def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
     holdings = _Holdings(trial, spared)
     if not holdings.gpu or not holdings.opens(list(holdings.gpu)):
         return None
-    found = min((needed(order, holdings.opens) for order in holdings.orders()), key=len)
+    found = min(map(holdings.needed, holdings.orders()), key=len)
     holders = tuple(sorted(holdings.fewer_than(len(found)) or found, key=words.natural_key))
     return Fix(kind="release", holders=holders, text=f"End {words.some(holders, most=6)}.")
 
@@ -34,45 +34,63 @@ def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
 class _Holdings:
     def __init__(self, trial: Trial, spared: Collection[str]) -> None:
         self._trial = trial
-        idle = hosts_of(trial.cluster.nodes, trial.job, idle=True)
-        self._fitter = Fitter()
-        usable = {host.position for batch in trial.job.batches for host in self._fitter.fits(batch, idle)}
-        self._on: dict[str, set[int]] = {}
+        site, fitter = trial.site, trial.search.counting.fitter
+        usable = {stock for batch in trial.job.batches for stock in fits_by_stock(batch, site.idle.stocks, fitter)}
+        idle = site.idle.hosts
+        self._hosts = [host for host in site.in_use if idle[host.position].stock in usable]
+        self._on: dict[str, list[Host]] = {}
         # What each holder has of healthy GPU, on the nodes that the gang could use.
         self.gpu = Counter[str]()
-        for host in trial.hosts:
-            for use in host.node.used if host.position in usable else ():
+        for host in self._hosts:
+            healthy = host.stock.healthy_free()
+            for use in host.node.used:
                 if use.by not in spared:
-                    self._on.setdefault(use.by, set()).add(host.position)
-                    healthy = host.stock.healthy_free()
-                    self.gpu[use.by] += sum(to_units(share) for gpu, share in use.gpu.items() if gpu in healthy)
-        free = gpu_totals(host for host in trial.hosts if host.position in usable)[1]
-        self._missing = gpu_needed(trial.job, {host.stock for host in trial.hosts}) - free
+                    self._on.setdefault(use.by, []).append(host)
+                    self.gpu[use.by] += sum([to_units(share) for gpu, share in use.gpu.items() if gpu in healthy])
+        free = gpu_totals(Counter([host.stock for host in site.now.hosts if idle[host.position].stock in usable]))[1]
+        self._missing = gpu_needed(trial.job, site.now.stocks) - free
+        self._draft = Draft(site.now)
+        self._ended: set[str] = set()
+        self._freed = 0
+        self._rooms: dict[Stock, float] = {}
 
     def _frees_enough(self, holders: Iterable[str]) -> bool:
         return sum(map(self.gpu.__getitem__, holders)) >= self._missing
 
-    def opens(self, holders: Sequence[str]) -> bool:
-        return self._frees_enough(holders) and self._trial.fits_on(self._without(holders, self._trial.hosts))
-
-    def _without(self, holders: Iterable[str], hosts: Sequence[Host]) -> list[Host]:
-        gone = set(holders)
-        touched = {position for by in gone for position in self._on[by]}
-        nodes = (
-            altered(host.node, used=tuple(use for use in host.node.used if use.by not in gone))
-            for host in hosts
-            if host.position in touched
+    def _left(self, host: Host, ended: Collection[str]) -> Stock:
+        """Return what the host has once these holders have ended."""
+        used = [use for use in host.node.used if use.by not in ended]
+        site = self._trial.site
+        return (
+            host.stock
+            if len(used) == len(host.node.used)
+            else site.stockroom.less(site.idle.hosts[host.position].stock, used)
         )
-        stocks = {host.node.name: host.stock for host in hosts_of(nodes, self._trial.job)}
-        return [
-            Host(host.node, stocks[host.node.name], host.position) if host.position in touched else host
-            for host in hosts
-        ]
+
+    def _end(self, by: str, has_ended: bool) -> None:
+        self._ended ^= {by}
+        self._freed += self.gpu[by] if has_ended else -self.gpu[by]
+        for host in self._on[by]:
+            self._draft.restock(host, self._left(host, self._ended))
+
+    def _is_open(self) -> bool:
+        return self._freed >= self._missing and self._trial.fits(self._trial.job, self._draft)
+
+    def opens(self, holders: Sequence[str]) -> bool:
+        for by in holders:
+            self._end(by, True)
+        is_open = self._is_open()
+        for by in holders:
+            self._end(by, False)
+        return is_open
+
+    def needed(self, holders: Sequence[str]) -> list[str]:
+        return needed(holders, self._end, self._is_open)
 
     def fewer_than(self, count: int) -> tuple[str, ...] | None:
         """Return a smallest set of fewer holders that opens, if the budget finds one."""
         largest_first = [by for by, _ in self.gpu.most_common()]
-        replans = min(_MOST_REPLANS, _NODES_REPLANNED // len(self._trial.hosts))
+        replans = min(_MOST_REPLANS, _NODES_REPLANNED // len(self._trial.cluster.nodes))
         best = None
         # If no set of one size opens, no smaller one does.
         for size in range(count - 1, 0, -1):
@@ -83,52 +101,72 @@ class _Holdings:
             if opening is None:
                 break
             best = opening
-        return best and tuple(needed(best, self.opens))
+        return best and tuple(self.needed(best))
 
-    def orders(self) -> list[list[str]]:
+    def orders(self) -> Iterable[Sequence[str]]:
         """Return the holders in orders that are likely to have a small set at the front."""
-        largest_first = [by for by, _ in self.gpu.most_common()]
-        order = self._by_yield(NODE, self._by_weight(largest_first), in_nodes_only=True)
-        orders = [order, largest_first]
-        for level in dict.fromkeys(level for batch in self._trial.job.batches for level in batch.outer_levels):
-            orders.insert(0, self._by_yield(level, order, in_nodes_only=False))
-        return orders
+        largest_first = tuple(by for by, _ in self.gpu.most_common())
+        order = self._by_yield(NODE, self._by_weight(largest_first))
+        by_level = [self._by_yield(level, order) for level in reversed(self._trial.job.ruled_levels)]
+        return dict.fromkeys([*by_level, order, largest_first])
 
-    def _by_weight(self, holders: list[str]) -> list[str]:
+    def _by_weight(self, holders: Sequence[str]) -> list[str]:
         """Order by the largest part of any resource that a holder has, since GPU need not be what is short."""
         weight = defaultdict[str, float](float)
-        for host in self._trial.hosts:
+        for host in self._trial.site.in_use:
             for use in host.node.used:
                 parts = [units / (capacity(host.node, name) or units) for name, units in held(use).items()]
                 weight[use.by] += max([*parts, sum(use.gpu.values()) / max(1, len(host.stock.free))])
         return sorted(holders, key=lambda by: -weight[by])
 
-    def _by_yield(self, level: str, order: list[str], *, in_nodes_only: bool) -> list[str]:
+    def _by_yield(self, level: str, order: Sequence[str]) -> tuple[str, ...]:
         """Put first the units of a level where ending few holders makes much room."""
-        units: dict[Hashable, list[Host]] = {}
-        for host in self._trial.hosts:
-            units.setdefault(host.span(level), []).append(host)
-        lacking = 1 - self._room(self._trial.hosts, in_nodes_only)
-        lacking = lacking if lacking > 0 else 1
+        stocks = self._trial.site.now.stocks
+        now = sum(self._room_on(stock) * times for stock, times in stocks.items()) if level == NODE else self._room()
+        lacking = 1 - now if now < 1 else 1
         place = {by: number for number, by in enumerate(order)}
         offers = []
-        for hosts in units.values():
+        for hosts in by_span(self._hosts, level).values():
             own = sorted({use.by for host in hosts for use in host.node.used if use.by in place}, key=place.__getitem__)
-            if own:
-                now = self._room(hosts, in_nodes_only)
-                gains = [
-                    min(lacking, self._room(self._without(own[:count], hosts), in_nodes_only) - now) / count
-                    for count in range(1, len(own) + 1)
-                ]
+            made = self._made_on(hosts[0], own) if level == NODE else self._made_in(hosts, own, now)
+            if gains := [min(lacking, room) / count for count, room in enumerate(made, start=1)]:
                 offers.append((max(gains), own[: gains.index(max(gains)) + 1]))
         offers.sort(key=lambda offer: -offer[0])
-        return list(dict.fromkeys([*(by for gain, holders in offers if gain > 0 for by in holders), *order]))
+        return tuple(dict.fromkeys([*(by for gain, holders in offers if gain > 0 for by in holders), *order]))
 
-    def _room(self, hosts: Sequence[Host], in_nodes_only: bool) -> float:
+    def _made_on(self, host: Host, holders: Sequence[str]) -> Iterator[float]:
+        """Yield the room that a node gains as one holder after another ends."""
+        for count in range(1, len(holders) + 1):
+            yield self._room_on(self._left(host, holders[:count])) - self._room_on(host.stock)
+
+    def _made_in(self, hosts: Sequence[Host], holders: Sequence[str], before: float) -> Iterator[float]:
+        """Yield the room that the cluster gains as one holder after another leaves these hosts."""
+        on: dict[str, list[Host]] = {}
+        for host in hosts:
+            for use in host.node.used:
+                on.setdefault(use.by, []).append(host)
+        ended = set()
+        for by in holders:
+            ended.add(by)
+            for host in on[by]:
+                self._draft.restock(host, self._left(host, ended))
+            yield self._room() - before
+        for host in hosts:
+            self._draft.restock(host, host.stock)
+
+    def _room(self) -> float:
         """Return the mean part of each batch that has room, were it alone."""
-        batches, total = self._trial.job.batches, 0.0
-        for batch in batches:
-            fits = self._fitter.fits(batch, hosts)
-            slots = sum(fit.capacity for fit in fits.values()) if in_nodes_only else Tree(batch, fits, []).capacity
-            total += slots / batch.count
-        return total / len(batches)
+        batches, counting = self._trial.job.batches, self._trial.search.counting
+        return sum([counting.room(batch, self._draft) / batch.count for batch in batches]) / len(batches)
+
+    def _room_on(self, stock: Stock) -> float:
+        """Return the same for one node, with the rules of wider levels aside."""
+        if stock not in self._rooms:
+            batches = self._trial.job.batches
+            fits = [
+                fit
+                for batch in batches
+                for fit in fits_by_stock(batch, [stock], self._trial.search.counting.fitter).values()
+            ]
+            self._rooms[stock] = sum(fit.capacity / fit.batch.count for fit in fits) / len(batches)
+        return self._rooms[stock]

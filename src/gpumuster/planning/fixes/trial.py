@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from gpumuster.model.cluster import Cluster
 from gpumuster.model.gang import Gang
-from gpumuster.planning.hosts import Host, hosts_of
+from gpumuster.planning.fleet import Draft, Fleet
 from gpumuster.planning.job import Job
 from gpumuster.planning.milp import Budget
 from gpumuster.planning.search import Search
+from gpumuster.planning.site import Site
 
 T = TypeVar("T")
 
@@ -16,20 +16,22 @@ T = TypeVar("T")
 class Trial:
     """One gang on one cluster. What the budget does not settle counts as no fit, so no fix is a guess."""
 
-    def __init__(self, gang: Gang, cluster: Cluster) -> None:
+    def __init__(self, gang: Gang, site: Site) -> None:
         self.gang = gang
-        self.cluster = cluster
-        self.job = Job.of(gang)
-        self.hosts = hosts_of(cluster.nodes, self.job)
-        self._search = Search([], Budget(variables=250_000, branches=20_000, seconds=15))
+        self.site = site
+        self.cluster = site.cluster
+        self.job = site.job
+        self.search = Search(budget=Budget(variables=250_000, branches=20_000, seconds=15))
+        self._sites = [site]
 
-    def fits_on(self, hosts: Sequence[Host]) -> bool:
-        return bool(self._search.fits(self.job, hosts))
+    def fits(self, job: Job, fleet: Fleet | Draft) -> bool:
+        return bool(self.search.fits(job, fleet))
 
-    def fits_as(self, gang: Gang) -> bool:
-        job = Job.of(gang)
-        is_counted = set(self.job.resources).issuperset(job.resources)
-        return bool(self._search.fits(job, self.hosts if is_counted else hosts_of(self.cluster.nodes, job)))
+    def fleet_for(self, job: Job) -> Fleet:
+        """Return the nodes as they are now, for a changed job."""
+        if not any(site.stockroom.serves(job) for site in self._sites):
+            self._sites.append(Site(job, self.cluster))
+        return next(site.now for site in self._sites if site.stockroom.serves(job))
 
 
 def first(is_enough: Callable[[int], bool], low: int, high: int) -> int:
@@ -40,10 +42,27 @@ def first(is_enough: Callable[[int], bool], low: int, high: int) -> int:
     return high
 
 
-def needed(items: Sequence[T], is_enough: Callable[[Sequence[T]], bool]) -> list[T]:
-    """Return a part of the items from which none can be left out, given that all are enough. Early ones stay."""
-    kept = list(items[: first(lambda count: is_enough(items[:count]), 1, len(items))])
-    for index in reversed(range(len(kept) - 1)):
-        fewer = kept[:index] + kept[index + 1 :]
-        kept = fewer if fewer and is_enough(fewer) else kept
-    return kept
+def needed(items: Sequence[T], switch: Callable[[T, bool], None], is_enough: Callable[[], bool]) -> list[T]:
+    """Return a part of the items from which none can be left out, given that all are enough. Early ones stay.
+
+    Items are switched on and off one at a time, so that the work grows in step with them. All start and end off.
+    """
+    on = 0
+
+    def front_is_enough(count: int) -> bool:
+        nonlocal on
+        for item in items[min(on, count) : max(on, count)]:
+            switch(item, count > on)
+        on = count
+        return is_enough()
+
+    front_is_enough(first(front_is_enough, 1, len(items)))
+    kept = [items[on - 1]]
+    for item in reversed(items[: on - 1]):
+        switch(item, False)
+        if not is_enough():
+            switch(item, True)
+            kept.append(item)
+    for item in kept:
+        switch(item, False)
+    return kept[::-1]
