@@ -1,7 +1,9 @@
 """Plain Ray code that plays other people's jobs, and helpers that ask Ray itself what is true."""
 
 import os
+import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -68,6 +70,24 @@ def ready_group(bundles, node=None, **options):
     handle = group(bundles, node, **options)
     assert handle.wait(30)
     return handle
+
+
+def call(function, **options):
+    """Start a task, which is cancelled when the test ends."""
+    started = function.options(**options).remote()
+    _leftovers.append(lambda: ray.cancel(started, force=True))
+    return started
+
+
+def driver(cluster, code, *arguments):
+    """Return the process of another job, which runs this code and then lives until the test ends."""
+    start = f"import sys, ray; ray.init({cluster.address!r}, log_to_driver=False, logging_level='ERROR')\n"
+    script = f"{start}{textwrap.dedent(code)}\nsys.stdin.read()"
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-c", script, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+    _leftovers.append(lambda: (process.kill(), process.communicate()))
+    return process
 
 
 def inside(handle, index):

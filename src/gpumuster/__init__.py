@@ -21,6 +21,7 @@ __all__ = [
     "InputError",
     "MusterError",
     "Node",
+    "Pending",
     "Placement",
     "PlacementError",
     "Plan",
@@ -31,20 +32,27 @@ __all__ = [
     "load_gang",
     "place",
     "plan",
+    "snapshot",
     "wait",
+    "why",
 ]
 
 if _typing.TYPE_CHECKING:
     from gpumuster.discovery.probe import discover
     from gpumuster.discovery.report import Discovery
     from gpumuster.runtime.pending import wait
+    from gpumuster.runtime.pending.why import Pending, why
     from gpumuster.runtime.place import place
     from gpumuster.runtime.placement import Placement, Rank
+    from gpumuster.runtime.snapshot import snapshot
 else:
     # Imported on first use. Most of them need Ray, which takes a second.
     _LATE = {
         "place": "runtime.place",
         "wait": "runtime.pending",
+        "why": "runtime.pending.why",
+        "Pending": "runtime.pending.why",
+        "snapshot": "runtime.snapshot",
         "adopt": "runtime.adopt",
         "diagnose": "hangs.diagnose",
         "Placement": "runtime.placement",

@@ -1,6 +1,7 @@
 """Show where a job would go, or why it does not fit. Nothing is reserved."""
 
 import argparse
+import logging
 import sys
 
 from gpumuster.cli import cluster_flags
@@ -40,10 +41,16 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _live(gang: Gang, arguments: argparse.Namespace) -> tuple[Plan, Cluster]:
     # Late: a plan against a file should not wait for Ray's import.
+    from gpumuster.runtime import tickets
     from gpumuster.runtime.connect import connect
     from gpumuster.runtime.observe import Observer
+    from gpumuster.runtime.yielding import Behind
 
     observer = Observer(arguments.topology)
     connect(arguments.address, quiet=True)
     planned, view = observer.plan(gang)
+    if planned.verdict == "fits":
+        ahead = tuple(ticket for ticket in tickets.queue() if ticket.gang.priority >= gang.priority)
+        for cause in Behind(ahead, plan)(gang, view.cluster).causes if ahead else ():
+            logging.getLogger("gpumuster").warning("%s would have to wait. %s", gang.name, cause.text)
     return planned, view.cluster

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from gpumuster.cli.terminal import Terminal, columns
 from gpumuster.model import hostlists, words
@@ -9,7 +10,7 @@ from gpumuster.model.amounts import WHOLE
 from gpumuster.model.cluster import Cluster, Node, free_gpu
 from gpumuster.model.gang import Gang
 from gpumuster.model.levels import NVLINK_DOMAIN
-from gpumuster.model.plan import Plan, PlannedRank
+from gpumuster.model.plan import Cause, Fix, Plan, PlannedRank
 from gpumuster.model.words import counted
 
 _MOST_ROWS = 24
@@ -31,21 +32,30 @@ def show_plan(terminal: Terminal, gang: Gang, cluster: Cluster, plan: Plan) -> N
         gpus = {(rank.node, gpu) for rank in plan.ranks for gpu in rank.gpus}
         totals = f"{counted(len(plan.ranks), 'rank')} on {counted(len(gpus), 'GPU')} of {counted(len(nodes), 'node')}"
         lines = [f"{name} {terminal.paint('fits', 'green')}: {totals}"]
-        lines += [_wrapped(terminal, "unmet", unmet.text) for unmet in plan.unmet_preferences]
+        lines += [wrapped(terminal, "unmet", unmet.text) for unmet in plan.unmet_preferences]
         focus = list(dict.fromkeys(rank.node for rank in plan.ranks))
     else:
-        verdict = terminal.paint(plan.verdict, "red" if plan.verdict == "never" else "yellow")
-        lines = [f"{name} does not fit ({verdict}): {_MEANINGS[plan.verdict]}"]
-        lines += [_wrapped(terminal, cause.code, cause.text) for cause in plan.causes]
-        lines += [_wrapped(terminal, "fix", fix.text) for fix in plan.fixes]
+        lines = [f"{name} does not fit ({verdict_in_colour(terminal, plan.verdict)}): {_MEANINGS[plan.verdict]}"]
+        lines += explanation(terminal, plan.causes, plan.fixes)
         focus = list(dict.fromkeys(node for cause in plan.causes for node in cause.nodes))
     terminal.print("\n".join([*lines, *_map(terminal, gang, cluster, plan.ranks, focus)]))
 
 
-def _wrapped(terminal: Terminal, label: str, text: str) -> str:
+def verdict_in_colour(terminal: Terminal, verdict: str) -> str:
+    return terminal.paint(verdict, {"fits": "green", "never": "red", "stuck": "red"}.get(verdict, "yellow"))
+
+
+def explanation(terminal: Terminal, causes: Sequence[Cause], fixes: Sequence[Fix]) -> list[str]:
+    lines = [wrapped(terminal, cause.code, cause.text) for cause in causes]
+    return lines + [wrapped(terminal, "fix", fix.text) for fix in fixes]
+
+
+def wrapped(terminal: Terminal, label: str, text: str) -> str:
     line = f"  {label}: {words.printable(text)}"
     if terminal.width:
-        line = textwrap.fill(line, terminal.width, subsequent_indent="    ", break_on_hyphens=False)
+        line = textwrap.fill(
+            line, terminal.width, subsequent_indent="    ", break_on_hyphens=False, break_long_words=False
+        )
     return line.replace(label, terminal.paint(label, "bold"), 1)
 
 
@@ -65,24 +75,30 @@ def _map(terminal: Terminal, gang: Gang, cluster: Cluster, ranks: Sequence[Plann
     has_domains = any(NVLINK_DOMAIN in node.topology for node in shown)
     heads = [_head(node, has_domains) for node in shown]
     gpus = [[_gpu(node, gpu, on_node[node.name], colours) for gpu in sorted(node.devices)] for node in shown]
+    helpers = [_tenants([rank for rank in on_node[node.name] if not rank.gpus], colours) for node in shown]
+    drawn = grid(terminal, heads, gpus, [[("no GPU: ", "dim"), *own] if own else [] for own in helpers])
+    if hidden:
+        drawn.insert(_MOST_ROWS - 4, [terminal.paint(f"  ... {hostlists.abridge(hidden)}; --json lists all", "dim")])
+    return ["", *(line for lines in drawn for line in lines)]
+
+
+def grid(
+    terminal: Terminal, heads: Sequence[Sequence[Cell]], gpus: Sequence[Sequence[Cell]], notes: Sequence[Cell] = ()
+) -> list[list[str]]:
+    """Return each node's lines: its head, then its GPUs in columns, then its note."""
     head_widths = [max(map(_width, column)) for column in zip(*heads, strict=True)]
     width = max((_width(cell) for row in gpus for cell in row), default=1)
     indent = sum(head_widths) + 2 * len(head_widths) + 2
     across = max(1, ((terminal.width or _PIPE_WIDTH) - indent + 2) // (width + 2))
     across = 1 << (across.bit_length() - 1)
-    lines = [""]
-    for number, (node, head, cells) in enumerate(zip(shown, heads, gpus, strict=True)):
-        if hidden and number == _MOST_ROWS - 4:
-            lines.append(terminal.paint(f"  ... {hostlists.abridge(hidden)}; --json lists all", "dim"))
+    nodes = []
+    for head, cells, note in zip_longest(heads, gpus, notes):
         drawn = [_drawn(terminal, cell, width) for cell in cells]
         rows = ["  ".join(drawn[start : start + across]) for start in range(0, len(drawn), across)]
-        if helpers := _tenants([rank for rank in on_node[node.name] if not rank.gpus], colours):
-            rows.append(_drawn(terminal, [("no GPU: ", "dim"), *helpers], 0))
+        first, *rest = [*rows, *([_drawn(terminal, note, 0)] if note else [])] or [terminal.paint("no GPU", "dim")]
         start = "  " + "".join(_drawn(terminal, cell, size + 2) for cell, size in zip(head, head_widths, strict=True))
-        for row in rows or [terminal.paint("no GPU", "dim")]:
-            lines.append((start + row).rstrip())
-            start = " " * indent
-    return lines
+        nodes.append([(start + first).rstrip(), *((" " * indent + row).rstrip() for row in rest)])
+    return nodes
 
 
 def _head(node: Node, has_domains: bool) -> list[Cell]:
@@ -101,7 +117,7 @@ def _gpu(node: Node, gpu: int, ranks: Sequence[PlannedRank], colours: dict[str, 
     if gpu in node.unhealthy:
         cell.append(("unhealthy", "red"))
     elif holders:
-        who = _short(holders[0]) if len(holders) == 1 else f"{len(holders)} holders"
+        who = short_name(holders[0]) if len(holders) == 1 else f"{len(holders)} holders"
         taken = WHOLE - free_gpu(node)[gpu]
         cell.append((f"{' ' * bool(tenants)}({who}{'' if taken == WHOLE else ' ' + words.amount(taken)})", "dim"))
     elif not tenants:
@@ -109,7 +125,7 @@ def _gpu(node: Node, gpu: int, ranks: Sequence[PlannedRank], colours: dict[str, 
     return cell
 
 
-def _short(holder: str) -> str:
+def short_name(holder: str) -> str:
     """Return the part of a holder's name that people know: `grpo` for `muster:grpo:1f2e3d4c`."""
     name = (
         holder.removeprefix("muster:").rpartition(":")[0]

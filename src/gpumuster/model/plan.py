@@ -25,14 +25,14 @@ Code = Literal[
     "search_budget",
 ]
 # What only a live cluster can tell.
-LiveCode = Literal["queued", "bundle_full", "deadlock", "starting", "runtime_env", "arguments", "group", "unseen"]
+LiveCode = Literal["queued", "bundle_full", "deadlock", "starting", "runtime_env", "arguments", "group"]
 
 FixKind = Literal["release", "change_job", "add_nodes", "pin_node", "reorder_bundles"]
 _FIX_KEYS: dict[FixKind, tuple[str, ...]] = {
     "release": ("holders",),
     "change_job": ("set",),
     "add_nodes": ("like", "count"),
-    "pin_node": ("node", "node_id"),
+    "pin_node": ("node", "node_id", "node_ids", "order"),
     "reorder_bundles": ("order",),
 }
 
@@ -71,6 +71,7 @@ class Fix:
     count: int | None = None
     node: str | None = None
     node_id: str | None = None
+    node_ids: tuple[str, ...] = ()
     order: tuple[int, ...] = ()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -98,16 +99,16 @@ class Hardware:
         failed = {node_id for node_id, facts in self.facts.items() if facts.error}
         return [node_id for node_id in node_ids if node_id in failed or node_id in self._asking]
 
-    def ask(self, node_ids: Iterable[str]) -> bool:
+    def ask(self, node_ids: Iterable[str], seconds: float = math.inf) -> bool:
         """Probe those that are not being probed, all at once, leaving stragglers behind. Return if there were any."""
         new, started = {node_id for node_id in node_ids if node_id not in self._asking}, time.monotonic()
         for node_id in new:
             call = probes.inspect_node(node_id, probe.nvml_source(), self._seconds)
             self._asking[node_id] = call, started + self._seconds + _WORKER_START_SECONDS
-        while len(self._asking.keys() & new) > (len(new) + 1) // 2:
+        while len(self._asking.keys() & new) > (len(new) + 1) // 2 and time.monotonic() < started + seconds:
             self._harvest(0.05)
         now = time.monotonic()
-        give_up = now + max(_STRAGGLER_SECONDS, now - started)
+        give_up = min(now + max(_STRAGGLER_SECONDS, now - started), started + seconds)
         while self._asking.keys() & new and time.monotonic() < give_up:
             self._harvest(0.05)
         return bool(new)

@@ -1,16 +1,21 @@
 """Who holds which GPU across a live cluster. No one call of Ray's tells it."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from gpumuster.model.amounts import GPU, WHOLE, to_units
 from gpumuster.model.cluster import Node, Use
 from gpumuster.runtime import ledger, notes, private, probes, topology
 from gpumuster.runtime.allocator import Slots
 from gpumuster.runtime.ledger import Claim
-from gpumuster.runtime.topology import RayNode
+from gpumuster.runtime.private import requests
+from gpumuster.runtime.topology import RayNode, fit_for_a_name
 
 _RAYLET_SECONDS = 2
+# A raylet that did not answer is left alone for this long: one frozen worker blocks it.
+_SILENCE_SECONDS = 10
 _FOREIGN_PROBE_SECONDS = 5
 # Ray's sums lag by a tenth of a second, so GPU that nobody claims may only just have been freed.
 _SETTLE_SECONDS = 0.3
@@ -18,15 +23,39 @@ _SETTLE_SECONDS = 0.3
 _BundleKey = tuple[str, private.BundleId]  # a bundle can move, so its node is part of the key
 
 
+@dataclass(frozen=True)
+class Census:
+    """What the last reading rested on."""
+
+    available: Mapping[str, Mapping[str, int]]
+    groups: Sequence[tuple[private.Group, notes.Note | None]]
+    workers: Sequence[private.Worker]
+
+
+def group_holder(group: private.Group, note: notes.Note | None = None) -> str:
+    return note.holder if note else group.name or f"placement group {group.id[:8]}"
+
+
 class Holders:
     """Remembers the GPUs of bundles, which are costly to learn and never change."""
 
     def __init__(self) -> None:
+        self.census = Census({}, (), ())
+        # Nodes whose tasks are named even if they hold no GPU, and by their functions.
+        self.watched: set[str] = set()
+        # Nodes on which some holder's GPUs are a guess.
+        self.guessed: set[str] = set()
+        self._silent_until: dict[str, float] = {}
         self._bundle_slots: dict[_BundleKey, Slots] = {}
         self._probeable: dict[_BundleKey, int] = {}
         self._asked: set[_BundleKey] = set()
         self._unclaimed: dict[str, int] = {}
         self._seen_free: dict[str, set[int]] = {}
+
+    @property
+    def silent(self) -> set[str]:
+        """The nodes whose raylet did not say which tasks it runs."""
+        return {node_id for node_id, until in self._silent_until.items() if time.monotonic() < until}
 
     def read(self, ray_nodes: Mapping[str, RayNode], idle: Mapping[str, Node]) -> dict[str, tuple[Use, ...]]:
         """Return each node's `used`, by its id."""
@@ -42,6 +71,7 @@ class Holders:
                 break
             time.sleep(0.03)
         self._unclaimed = unclaimed
+        self.guessed = unclaimed.keys() | _with_unplaced(claims)
         return {
             node_id: ledger.uses(node, available[node_id], claims[node_id], self._seen_free.get(node_id, ()))
             for node_id, node in idle.items()
@@ -66,34 +96,42 @@ class Holders:
         self, ray_nodes: Mapping[str, RayNode], available: Mapping[str, Mapping[str, int]]
     ) -> dict[str, list[Claim]]:
         groups = [(group, notes.read(group)) for group in private.groups()]
-        workers = private.actors()
-        claims = self._tally(ray_nodes, available, groups, workers)
+        self.census = Census(available, groups, _told_apart(private.actors()))
+        claims = self._tally(ray_nodes)
         # Only a raylet knows its tasks: ask those with GPU unaccounted for, or in a bundle that is not known.
-        unclear = _unclaimed(ray_nodes, available, claims).keys() | {
-            node_id for node_id, own in claims.items() if any(claim.unplaced for claim in own)
-        }
+        unclear = _unclaimed(ray_nodes, available, claims).keys() | _with_unplaced(claims)
+        unclear |= {each for each in self.watched & ray_nodes.keys() if _is_in_use(ray_nodes[each], available[each])}
         if not unclear:
             return claims
-        tasks = private.tasks({node_id: _raylet_address(ray_nodes[node_id]) for node_id in unclear}, _RAYLET_SECONDS)
-        return self._tally(ray_nodes, available, groups, [*workers, *tasks])
+        self.census = replace(self.census, workers=[*self.census.workers, *self._tasks(ray_nodes, unclear)])
+        return self._tally(ray_nodes)
 
-    def _tally(
-        self,
-        ray_nodes: Mapping[str, RayNode],
-        available: Mapping[str, Mapping[str, int]],
-        groups: Sequence[tuple[private.Group, notes.Note | None]],
-        workers: Sequence[private.Worker],
-    ) -> dict[str, list[Claim]]:
+    def _tasks(self, ray_nodes: Mapping[str, RayNode], node_ids: set[str]) -> list[private.Worker]:
+        raylets = {node_id: _raylet_address(ray_nodes[node_id]) for node_id in node_ids - self.silent}
+        answers = private.tasks_by_node(raylets, _RAYLET_SECONDS)
+        self._silent_until.update(dict.fromkeys(raylets.keys() - answers.keys(), time.monotonic() + _SILENCE_SECONDS))
+        tasks = {(task.node_id, task.pid): task for own in answers.values() for task in own}
+        is_wanted = not self.watched.isdisjoint({*(node_id for node_id, _ in tasks), *self.silent})
+        for told in requests.running_tasks(_RAYLET_SECONDS) if is_wanted else ():
+            key, name = (str(told.node_id), told.pid), f"{told.name} (pid {told.pid})"
+            if key in tasks:
+                tasks[key] = replace(tasks[key], name=name)
+            elif told.node_id in node_ids - answers.keys():
+                tasks[key] = private.Worker(key[0], name, "task", told.job_id, told.pid, {}, told.resources)
+        return list(tasks.values())
+
+    def _tally(self, ray_nodes: Mapping[str, RayNode]) -> dict[str, list[Claim]]:
         claims: dict[str, list[Claim]] = {node_id: [] for node_id in ray_nodes}
-        for worker in workers:
+        for worker in self.census.workers:
             if worker.node_id in claims:
-                claims[worker.node_id].append(Claim(worker.name, worker.gpus, others=worker.others))
+                gpus = worker.slots.get(GPU, {})
+                unplaced = 0 if gpus else worker.resources.get(GPU, 0)
+                claims[worker.node_id].append(Claim(worker.name, gpus, unplaced, worker.resources))
             for bundle_id, slots in worker.gpus_in_bundles.items():
                 key = worker.node_id, bundle_id
                 self._bundle_slots[key] = tuple(sorted(slots.union(self._bundle_slots.get(key, ()))))
         self._probeable = {}
-        for group, note in groups:
-            holder = note.holder if note else group.name or f"placement group {group.id[:8]}"
+        for group, note in self.census.groups:
             for bundle in group.bundles:
                 if bundle.node_id not in claims:
                     continue
@@ -101,12 +139,30 @@ class Holders:
                 known = note.slots[bundle.index] if note else self._bundle_slots.get(key, ())
                 gpus = dict.fromkeys(known, min(units, WHOLE))
                 unplaced = max(0, units - sum(gpus.values()))
-                claims[bundle.node_id].append(Claim(holder, gpus, unplaced, bundle.resources))
-                is_idle = private.is_idle(key[1], units, available[bundle.node_id])
+                claims[bundle.node_id].append(Claim(group_holder(group, note), gpus, unplaced, bundle.resources))
+                is_idle = private.is_idle(key[1], units, self.census.available[bundle.node_id])
                 # A group of ours that has no note is steering, and is gone in a moment.
                 if unplaced and is_idle and not group.name.startswith(notes.GROUP_PREFIX):
                     self._probeable[key] = units
         return claims
+
+
+def _told_apart(actors: Sequence[private.Worker]) -> list[private.Worker]:
+    """Actors of different namespaces may have one name."""
+    uses = Counter(fit_for_a_name(actor.name) for actor in actors)
+    return [
+        actor if uses[fit_for_a_name(actor.name)] == 1 else replace(actor, name=f"{actor.name} [{actor.id[:8]}]")
+        for actor in actors
+    ]
+
+
+def _is_in_use(ray_node: RayNode, available: Mapping[str, int]) -> bool:
+    totals = ray_node["Resources"]
+    return any(available.get(name, 0) < to_units(totals[name]) for name in totals if name != "object_store_memory")
+
+
+def _with_unplaced(claims: Mapping[str, Sequence[Claim]]) -> set[str]:
+    return {node_id for node_id, own in claims.items() if any(claim.unplaced for claim in own)}
 
 
 def _raylet_address(ray_node: RayNode) -> str:

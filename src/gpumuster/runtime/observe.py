@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import attrs
 
 from gpumuster.formats.files import load_topology
-from gpumuster.model.cluster import Cluster, Node, altered
+from gpumuster.model.cluster import Cluster, Scalable, altered
 from gpumuster.model.gang import Gang
+from gpumuster.model.hostlists import abridge
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Plan
+from gpumuster.model.words import natural_key
+from gpumuster.planning.claims import Planner
 from gpumuster.planning.fixes import plan
 from gpumuster.runtime import notes, topology
 from gpumuster.runtime.hardware import Hardware
 from gpumuster.runtime.holders import Holders
+from gpumuster.runtime.ledger import UNSEEN
+from gpumuster.runtime.roster import Roster
+from gpumuster.runtime.scaling import Scaling, with_limits
 from gpumuster.runtime.topology import RayNode, Sources
 from gpumuster.runtime.view import LiveNode, View
 
 logger = logging.getLogger("gpumuster")
 
 Topology = Cluster | str | os.PathLike[str] | None
-Planner = Callable[[Gang, Cluster], Plan]
+
+# Of the nodes that a cause names, this many are asked which tasks hold their CPUs.
+_NODES_WATCHED = 32
 
 
 class Observer:
@@ -33,7 +41,11 @@ class Observer:
     def __init__(self, stated: Topology = None, *, as_ray_sees_it: bool = False) -> None:
         cluster = stated if stated is None or isinstance(stated, Cluster) else load_topology(stated)
         self.holders = Holders()
+        self.scaling = Scaling()
+        self.has_topology_file = cluster is not None
         self._hardware = Hardware()
+        self._stated_growth = cluster.scalable if cluster else ()
+        self._scalable: tuple[Scalable, ...] | None = None
         self._as_ray_sees_it = as_ray_sees_it
         self._stated = {node.name: node for node in cluster.nodes} if cluster else None
         self._levels = cluster.levels if cluster else None
@@ -48,12 +60,53 @@ class Observer:
         while True:
             view = self.look()
             doubtful = [] if self._as_ray_sees_it else self._hardware.doubtful(view.by_id)
-            if self._last is None or self._last[0] != (gang, view, doubtful):
-                names = {view.by_id[node_id].node.name for node_id in doubtful}
-                self._last = (gang, view, doubtful), _plan_around(names, gang, view.cluster, planner)
+            question = gang, planner, view, doubtful, self._scalable
+            if self._last is None or self._last[0] != question:
+                names, cluster = {view.by_id[node_id].node.name for node_id in doubtful}, self.cluster(view)
+                planned = with_limits(_plan_around(names, gang, cluster, planner), cluster)
+                self._last = (
+                    question,
+                    Roster(self.holders.census, view).introduce(planned) if planned.fixes else planned,
+                )
             planned = self._last[1]
-            if not (self._learn_hardware(gang, planned, view) or self._learn_bundles(planned, view)):
+            if not (
+                self._learn_hardware(gang, planned, view)
+                or self.learn_bundles(planned, view)
+                or self._learn_tasks(planned, view)
+                or (planned.verdict != "fits" and self._scalable is None and self.learn_growth(view))
+            ):
                 return planned, view
+
+    def cluster(self, view: View) -> Cluster:
+        """Return the cluster with what the autoscaler may add, once that has been learnt."""
+        return attrs.evolve(view.cluster, scalable=self._scalable) if self._scalable else view.cluster
+
+    def learn_growth(self, view: View) -> bool:
+        """Ask what the autoscaler may add, now and at each later look. Return whether there is anything."""
+        self._scalable = self.scaling.entries(view.nodes) or self._stated_growth
+        return bool(self._scalable)
+
+    def survey(self) -> View:
+        """Return a look that names every task and knows the autoscaler's node types. It starts nothing on a GPU."""
+        notes.clear_dead()
+        self.holders.watched.update(topology.alive_nodes())
+        self._scalable = self._scalable or ()
+        return self.look()
+
+    def blind_spots(self, view: View) -> list[str]:
+        """Return what the last look could not see, in sentences."""
+        silent = sorted((view.by_id[each].node.name for each in self.holders.silent & set(view.by_id)), key=natural_key)
+        told = (
+            f"{abridge(silent)} did not answer, so its tasks' GPUs are unknown: a worker is frozen, or the node dead."
+        )
+        no_head = "The head did not answer, so whether an autoscaler can add nodes is unknown."
+        return [told] * bool(silent) + [no_head] * self.scaling.is_unknown
+
+    def probe_hardware(self, view: View, seconds: float) -> list[str]:
+        """Probe the nodes that nobody has of late, and return those that have not answered."""
+        with_gpus = [live.id for live in view.nodes if live.node.devices]
+        self._hardware.ask(self._hardware.unread(with_gpus), seconds)
+        return [view.by_id[node_id].node.name for node_id in self._hardware.doubtful(with_gpus)]
 
     def look(self) -> View:
         ray_nodes = topology.alive_nodes()
@@ -62,11 +115,10 @@ class Observer:
         used = self.holders.read(ray_nodes, {live.id: live.node for live in idle})
         overrides = {"unhealthy": ()} if self._as_ray_sees_it else {}
         nodes = (replace(live, node=altered(live.node, used=used[live.id], **overrides)) for live in idle)
-        return View(tuple(nodes), self._levels)
-
-    def idle_nodes(self) -> list[Node]:
-        """Return the nodes without their holders, which are the costly part of a look."""
-        return [live.node for live in self._describe(topology.alive_nodes())]
+        view = View(tuple(nodes), self._levels)
+        if self._scalable is not None:
+            self.learn_growth(view)
+        return view
 
     def _describe(self, ray_nodes: Mapping[str, RayNode]) -> list[LiveNode]:
         before, self._idle = self._idle, {}
@@ -92,7 +144,7 @@ class Observer:
         """Probe the nodes whose hardware could change this plan. Return whether there were any."""
         if self._as_ray_sees_it:
             return False
-        is_short = bool(planned.causes) and planned.causes[0].code == "gpu_count"
+        is_short = bool(planned.causes) and planned.causes[0].code in ("gpu_count", "queued")
         chosen = _gpu_nodes(planned, view)
         with_gpus = [live for live in view.nodes if live.node.devices]
         # Chosen nodes are always checked for health. If that moves the plan, all are probed, not one by one.
@@ -108,11 +160,18 @@ class Observer:
             return True
         return self._hardware.wait_for(chosen if planned.verdict == "fits" else wanted)
 
-    def _learn_bundles(self, planned: Plan, view: View) -> bool:
+    def _learn_tasks(self, planned: Plan, view: View) -> bool:
+        """Watch the nodes where work without a name is in the way. Return whether there were any."""
+        names = [name for cause in planned.causes if UNSEEN in cause.holders for name in cause.nodes]
+        new = {view.by_name[name].id for name in names[:_NODES_WATCHED] if name in view.by_name} - self.holders.watched
+        self.holders.watched |= new
+        return bool(new)
+
+    def learn_bundles(self, planned: Plan, view: View) -> bool:
         """Probe foreign bundles whose GPUs could change this plan. Return whether there were any."""
         if planned.verdict == "fits":
             nodes = _gpu_nodes(planned, view)
-        elif planned.verdict == "never" or planned.causes[0].code == "gpu_count":
+        elif planned.verdict in ("never", "unknown") or planned.causes[0].code in ("gpu_count", "queued"):
             return False
         else:
             nodes = {live.id for live in view.nodes if any(view.free_by_slot(live.id))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from gpumuster.model.amounts import GPU, to_units
 from gpumuster.runtime.allocator import truncated
 
+NODE_ID_LABEL = "ray.io/node-id"
 _KV_NAMESPACE = "gpumuster"
 _IN_BUNDLE = re.compile(r"GPU_group_(\d+)_([0-9a-f]+)")
 
@@ -28,9 +30,23 @@ class Worker:
 
     node_id: str
     name: str
-    gpus: Mapping[int, int]  # units by slot, outside any bundle
-    gpus_in_bundles: Mapping[BundleId, frozenset[int]]
-    others: Mapping[str, int]
+    what: str
+    job_id: str
+    pid: int
+    slots: Mapping[str, Mapping[int, int]]  # units by slot, of GPU and of Ray's names for it in a group
+    resources: Mapping[str, int]
+    id: str = ""
+
+    @property
+    def gpus_in_bundles(self) -> dict[BundleId, frozenset[int]]:
+        matches = ((_IN_BUNDLE.fullmatch(resource), held) for resource, held in self.slots.items())
+        return {(match[2], int(match[1])): frozenset(held) for match, held in matches if match}
+
+
+@dataclass(frozen=True)
+class Job:
+    command: str
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -50,14 +66,20 @@ class Group:
     job_id: str
     strategy: str
     bundles: tuple[GroupBundle, ...]
+    is_ready: bool = True
+    packed_by: tuple[str, ...] = ()  # labels of which all of its nodes must have one value
 
 
-def _tables() -> Any:
+def tables() -> Any:
     return state.state._connect_and_get_accessor()
 
 
-def _in_units(resources: Mapping[str, float]) -> dict[str, int]:
+def in_units(resources: Mapping[str, float]) -> dict[str, int]:
     return {name: truncated(amount) for name, amount in resources.items()}
+
+
+def node_id_of(raw: bytes) -> str | None:
+    return raw.hex() if raw.strip(b"\xff") else None
 
 
 def available() -> dict[str, dict[str, int]]:
@@ -75,41 +97,53 @@ def is_idle(bundle: BundleId, gpu: int, available_on_node: Mapping[str, int]) ->
     return f"bundle{suffix}" not in available_on_node or available_on_node.get(GPU + suffix) == gpu
 
 
-def _worker(node_id: str, name: str, slots: Mapping[str, Mapping[int, float]], others: Mapping[str, float]) -> Worker:
-    matches = ((_IN_BUNDLE.fullmatch(resource), held) for resource, held in slots.items())
-    return Worker(
-        node_id=node_id,
-        name=name,
-        gpus={slot: to_units(amount) for slot, amount in slots.get(GPU, {}).items()},
-        gpus_in_bundles={(match[2], int(match[1])): frozenset(held) for match, held in matches if match},
-        others={resource: truncated(amount) for resource, amount in others.items() if resource != GPU},
-    )
+def _gpu_slots(slots: Mapping[str, Mapping[int, float]]) -> dict[str, dict[int, int]]:
+    return {
+        resource: {slot: to_units(amount) for slot, amount in held.items()}
+        for resource, held in slots.items()
+        if resource.partition("_group_")[0] == GPU
+    }
 
 
 def actors() -> list[Worker]:
-    """Return the actors that have a worker, those still in their constructor included."""
-    found = []
-    for stage in ("ALIVE", "PENDING_CREATION"):
-        for actor in map(gcs_pb2.ActorTableData.FromString, _tables().get_actor_table(None, stage)):
-            slots = {
-                entry.name: {part.index: part.quantity for part in entry.resource_ids}
-                for entry in actor.resource_mapping
-            }
-            name = actor.name or f"{actor.class_name} (pid {actor.pid})"
-            if slots:
-                found.append(_worker(actor.address.node_id.hex(), name, slots, actor.required_resources))
-    return found
+    """Return the actors that hold something, those still in their constructor included."""
+    rows = (
+        row for stage in ("ALIVE", "PENDING_CREATION", "RESTARTING") for row in tables().get_actor_table(None, stage)
+    )
+    return [
+        Worker(
+            node_id=actor.address.node_id.hex(),
+            name=actor.name or f"{actor.class_name} (pid {actor.pid})",
+            what=f"actor of class {actor.class_name}",
+            job_id=actor.job_id.hex(),
+            pid=actor.pid,
+            slots=_gpu_slots(
+                {
+                    each.name: {part.index: part.quantity for part in each.resource_ids}
+                    for each in actor.resource_mapping
+                }
+            ),
+            resources=in_units(actor.required_resources),
+            id=actor.actor_id.hex(),
+        )
+        for actor in map(gcs_pb2.ActorTableData.FromString, rows)
+        if actor.resource_mapping and node_id_of(actor.address.worker_id)
+    ]
 
 
 def tasks(raylets: Mapping[str, str], seconds: float) -> list[Worker]:
-    """Return the running tasks of these nodes, given as id to address. One that does not answer has none."""
+    return [task for own in tasks_by_node(raylets, seconds).values() for task in own]
+
+
+def tasks_by_node(raylets: Mapping[str, str], seconds: float) -> dict[str, list[Worker]]:
+    """Return the running tasks of these nodes, given as id to address. One that does not answer is left out."""
     import grpc
     from ray._private.grpc_utils import init_grpc_channel
     from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 
     channels = {node_id: init_grpc_channel(address) for node_id, address in raylets.items()}
     request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)
-    found = []
+    found = {}
     try:
         calls = {
             node_id: node_manager_pb2_grpc.NodeManagerServiceStub(channel).GetNodeStats.future(request, timeout=seconds)
@@ -120,7 +154,8 @@ def tasks(raylets: Mapping[str, str], seconds: float) -> list[Worker]:
                 workers = call.result().core_workers_stats
             except grpc.RpcError:
                 continue
-            found += [_task(node_id, worker) for worker in workers if not worker.actor_id.strip(b"\xff")]
+            busy = (worker for worker in workers if worker.used_resources and not worker.actor_id.strip(b"\xff"))
+            found[node_id] = [_task(node_id, worker) for worker in busy]
     finally:
         for channel in channels.values():
             channel.close()
@@ -132,8 +167,15 @@ def _task(node_id: str, worker: Any) -> Worker:
         resource: {part.slot: part.allocation for part in held.resource_slots}
         for resource, held in worker.used_resources.items()
     }
-    name = f"a task of job {worker.job_id.hex()} (pid {worker.pid})"
-    return _worker(node_id, name, slots, {resource: sum(held.values()) for resource, held in slots.items()})
+    return Worker(
+        node_id=node_id,
+        name=f"a task of job {worker.job_id.hex()} (pid {worker.pid})",
+        what="task",
+        job_id=worker.job_id.hex(),
+        pid=worker.pid,
+        slots=_gpu_slots(slots),
+        resources={resource: to_units(sum(held.values())) for resource, held in slots.items()},
+    )
 
 
 def groups() -> list[Group]:
@@ -142,7 +184,7 @@ def groups() -> list[Group]:
 
     rows = [
         row
-        for row in map(gcs_pb2.PlacementGroupTableData.FromString, _tables().get_placement_group_table())
+        for row in map(gcs_pb2.PlacementGroupTableData.FromString, tables().get_placement_group_table())
         if row.state != row.REMOVED
     ]
     return [
@@ -154,12 +196,14 @@ def groups() -> list[Group]:
             bundles=tuple(
                 GroupBundle(
                     index=bundle.bundle_id.bundle_index,
-                    node_id=bundle.node_id.hex() if bundle.node_id.strip(b"\xff") else None,
-                    resources=_in_units(bundle.unit_resources),
+                    node_id=node_id_of(bundle.node_id),
+                    resources=in_units(bundle.unit_resources),
                     selector=dict(bundle.label_selector),
                 )
                 for bundle in row.bundles
             ),
+            is_ready=row.state == row.CREATED,
+            packed_by=tuple(getattr(row, "topology_strategy", ())),
         )
         for row in sorted(rows, key=lambda row: row.stats.creation_request_received_ns)
     ]
@@ -169,8 +213,20 @@ def group_handle(group_id: str) -> PlacementGroup:
     return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
 
 
+def remove_group(name: str, group: PlacementGroup | None) -> None:
+    """Remove a group of this job, by its name if the handle never came."""
+    with contextlib.suppress(ValueError):  # there is no group of that name
+        ray.util.remove_placement_group(group or ray.util.get_placement_group(name))
+
+
+def live_jobs() -> dict[str, Job]:
+    rows = tables().get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)
+    jobs = map(gcs_pb2.JobTableData.FromString, rows)
+    return {job.job_id.hex(): Job(job.entrypoint, job.driver_pid) for job in jobs if not job.is_dead}
+
+
 def live_job_ids() -> set[str]:
-    return {job["JobID"] for job in state.jobs() if not job["IsDead"]}
+    return set(live_jobs())
 
 
 def kv_put(key: str, value: bytes, namespace: str = _KV_NAMESPACE) -> None:

@@ -8,12 +8,12 @@ from ray.util.placement_group import PlacementGroup
 from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import InputError, PlacementError
 from gpumuster.model.gang import Gang
-from gpumuster.model.plan import Cause, Plan
+from gpumuster.model.plan import Plan
 from gpumuster.runtime import private
 from gpumuster.runtime.connect import ensure_connected
-from gpumuster.runtime.group_demand import GroupDemand
 from gpumuster.runtime.observe import Observer
-from gpumuster.runtime.stuck import why_stuck
+from gpumuster.runtime.pending.explain import demand_of, explain
+from gpumuster.runtime.roster import Roster
 from gpumuster.runtime.topology import fit_for_a_name
 from gpumuster.runtime.waiting import Wait
 
@@ -71,15 +71,11 @@ def _becomes_ready(pg: PlacementGroup, seconds: float) -> bool:
 
 
 def _explain(group: private.Group, observer: Observer) -> tuple[Gang | None, Cluster, Plan]:
-    unplaced = [bundle for bundle in group.bundles if bundle.node_id is None]
-    demand = GroupDemand(unplaced or group.bundles, group.strategy)
-    nodes = observer.idle_nodes()
-    try:
-        gang = demand.as_gang(nodes)
-    except InputError as error:
-        cause = Cause(code="search_budget", text=f"Its bundles are beyond what can be planned: {error}.")
-        return None, Cluster(nodes=nodes), Plan(verdict="unknown", causes=(cause,))
-    planned, view = observer.plan(gang, demand.plan)
-    if planned.verdict == "fits":
-        planned = why_stuck(demand, view.cluster, planned) or planned
-    return gang, view.cluster, planned
+    while True:
+        view = observer.survey()
+        cluster, demand = observer.cluster(view), demand_of(group)
+        planned = explain(demand, cluster, is_refused=group.id in observer.scaling.refused_groups)
+        if not observer.learn_bundles(planned, view):
+            break
+    gang = None if planned.verdict == "unknown" else demand.as_gang(cluster)
+    return gang, cluster, Roster(observer.holders.census, view).introduce(planned)

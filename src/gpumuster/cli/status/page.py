@@ -1,0 +1,101 @@
+"""The status as one page, with no script and nothing to fetch."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from gpumuster.cli.status import summary
+from gpumuster.cli.status.summary import Document, number
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_NODES_UNFOLDED = 64
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --stranded: #e0a000; --sick: #d33 }
+body { font: 14px/1.4 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 90rem }
+h1 { font-size: 1.3rem; margin-bottom: 0 }
+h2 { font-size: 1.05rem; margin: 1.6rem 0 .4rem }
+small, th { opacity: .7; font-weight: normal }
+table { border-collapse: collapse }
+th, td { text-align: left; padding: .15rem 1.2rem .15rem 0; overflow-wrap: anywhere }
+details { border-top: 1px solid var(--line); padding: .35rem 0 }
+summary { cursor: pointer }
+summary b { display: inline-block; min-width: 14rem }
+.node { display: grid; grid-template-columns: 15rem 1fr; gap: .5rem; margin: .3rem 0 .3rem 1rem; align-items: center }
+.node > div { overflow-wrap: anywhere }
+.gpus { display: flex; flex-wrap: wrap; gap: 4px }
+.gpu, .bar { display: inline-flex; width: 8.5rem; border: 1px solid var(--line); border-radius: 3px; overflow: hidden }
+.gpu { height: 1.6rem; line-height: 1.6rem; font-size: 12px }
+.bar { height: .7rem; margin-right: .8rem }
+.gpu span { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; text-indent: 4px }
+.held { background: hsl(var(--hue, 215) 60% 55% / .45) }
+.stranded { background: repeating-linear-gradient(135deg, var(--stranded) 0 2px, transparent 2px 7px) }
+.unhealthy { background: var(--sick); color: white }
+.key span { padding: 0 .6rem; border: 1px solid var(--line); border-radius: 3px }
+"""
+_KEY = "".join(f'<span class="{state}">{state}</span> ' for state in ("held", "free", "stranded", "unhealthy"))
+
+
+def page(document: Document, taken: str) -> str:
+    nodes = document["nodes"]
+    body = [
+        f"<h1>{escape(summary.balance(nodes))}</h1><small>muster status, {escape(taken)}</small>",
+        *(f"<p>{_text(remark)}</p>" for remark in summary.remarks(document)),
+        *_table("Queue", summary.queue_rows(document["queue"])),
+        f'<h2>GPUs</h2><p class="key">{_KEY}</p>',
+        *(
+            f"<details{' open' * (len(nodes) <= _NODES_UNFOLDED)}><summary><b>{_text(heading)}</b> {_bar(own)}"
+            f"{escape(summary.balance(own))}</summary>{''.join(map(_node, own))}</details>"
+            for heading, own in summary.by_domain(nodes).items()
+        ),
+        *_table("Holders", summary.holder_rows(document["holders"])),
+    ]
+    head = (
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width"><title>muster status</title><style>{_STYLE}</style>'
+    )
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(body) + "\n</body></html>\n"
+
+
+def _text(text: str) -> str:
+    """A name written from right to left must not turn its neighbours round."""
+    return f"<bdi>{escape(text)}</bdi>"
+
+
+def _table(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if len(rows) > 1:
+        yield f"<h2>{title}</h2><table><tr>{''.join(f'<th>{escape(cell)}</th>' for cell in rows[0])}</tr>"
+        yield from (f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows[1:])
+        yield "</table>"
+
+
+def _piece(state: str, part: float, label: str = "", hue: int | None = None) -> str:
+    colour = "" if hue is None else f";--hue:{hue}"
+    return f'<span class="{state}" style="width:{part:.2%}{colour}">{escape(label)}</span>' if part else ""
+
+
+def _bar(nodes: Sequence[Document]) -> str:
+    total = summary.sums(nodes)
+    total["stranded"] = sum(total[reason] for reason in summary.STRANDED)
+    pieces = (_piece(state, total[state] / (total["all"] or 1)) for state in ("held", "stranded", "unhealthy"))
+    return f'<span class="bar">{"".join(pieces)}</span>'
+
+
+def _node(node: Document) -> str:
+    facts = filter(None, [node["gpu_model"], f"{number(node['free_cpu'])}/{number(node['cpu'])} CPU free"])
+    head = f"<div>{_text(node['name'])}<br><small>{escape(', '.join(facts))}</small></div>"
+    return f'<div class="node">{head}<div class="gpus">{"".join(map(_gpu, node["gpus"]))}</div></div>'
+
+
+def _gpu(gpu: Document) -> str:
+    state = "unhealthy" if not gpu["healthy"] else "stranded" if gpu["stranded"] else "free"
+    told = [f"{holder['name']}: {number(holder['share'])}" for holder in gpu["holders"]]
+    reason = f" ({summary.STRANDED[gpu['stranded']]})" if gpu["stranded"] else ""
+    told += [f"{state}{reason}: {number(gpu['free'])}"] * bool(gpu["free"] or state == "unhealthy")
+    # Cool hues only: yellow and red are for trouble.
+    pieces = [
+        _piece("held", holder["share"], holder["name"], 130 + zlib.crc32(holder["name"].encode()) % 180)
+        for holder in gpu["holders"]
+    ]
+    pieces.append(_piece(state, gpu["free"], "" if pieces else str(gpu["index"])))
+    title = escape("\n".join([f"GPU {gpu['index']}", *told]))
+    return f'<div class="gpu" title="{title}">{"".join(pieces)}</div>'

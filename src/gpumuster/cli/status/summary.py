@@ -1,0 +1,92 @@
+"""The sums and rows that the terminal and the page both show."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gpumuster.model import hostlists, words
+from gpumuster.model.amounts import WHOLE, to_units
+from gpumuster.model.levels import NVLINK_DOMAIN
+
+Document = dict[str, Any]
+
+STRANDED = {"too_small": "too small", "no_cpu": "without CPU"}
+
+
+def number(amount: float) -> str:
+    return words.amount(to_units(amount))
+
+
+def by_domain(nodes: Iterable[Document]) -> dict[str, list[Document]]:
+    """Return the nodes under headings. Those of no known domain come last, by their GPUs."""
+    known: dict[str, list[Document]] = {}
+    others: dict[str, list[Document]] = {}
+    for node in nodes:
+        if node[NVLINK_DOMAIN]:
+            known.setdefault(f"domain {node[NVLINK_DOMAIN]}", []).append(node)
+        else:
+            kind = ", ".join(filter(None, ["no known domain", node["gpu_model"]])) if node["gpus"] else "no GPU"
+            others.setdefault(kind, []).append(node)
+    by_name = sorted(known.items(), key=lambda each: words.natural_key(each[0]))
+    return dict([*by_name, *sorted(others.items(), key=lambda each: (each[0] == "no GPU", each[0]))])
+
+
+def sums(nodes: Iterable[Document]) -> Counter[str]:
+    """Return units of GPU: all, held, unhealthy, stranded by reason, and the rest, which is free."""
+    total = Counter[str]()
+    for gpu in (gpu for node in nodes for gpu in node["gpus"]):
+        free = to_units(gpu["free"])
+        total.update({"all": WHOLE, "held": WHOLE - free})
+        total[(gpu["stranded"] or "free") if gpu["healthy"] else "unhealthy"] += free
+    return total
+
+
+def balance(nodes: Sequence[Document]) -> str:
+    total = sums(nodes)
+    parts = [f"{words.amount(total[state])} {state}" for state in ("held", "free")]
+    if reasons := [f"{words.amount(total[reason])} {told}" for reason, told in STRANDED.items() if total[reason]]:
+        parts.append(f"{words.amount(sum(total[reason] for reason in STRANDED))} stranded ({', '.join(reasons)})")
+    parts += [f"{words.amount(total['unhealthy'])} unhealthy"] * bool(total["unhealthy"])
+    size = f"{words.counted(len(nodes), 'node')}, {words.counted(total['all'] // WHOLE, 'GPU')}"
+    return f"{size}: {', '.join(parts)}" if total["all"] else words.counted(len(nodes), "node")
+
+
+def holder_rows(holders: Iterable[Document]) -> list[list[str]]:
+    rows = [
+        [
+            holder["name"],
+            number(holder["gpu"]),
+            number(holder["cpu"]),
+            hostlists.abridge(holder["nodes"], most=2),
+            holder["job_text"] or "unknown",
+        ]
+        for holder in holders
+    ]
+    return [["holder", "GPU", "CPU", "nodes", "job"], *rows]
+
+
+def queue_rows(queue: Iterable[Document]) -> list[list[str]]:
+    rows = [
+        [
+            waiter["name"],
+            str(waiter["priority"]),
+            f"{waiter['ranks']:,}",
+            words.duration(waiter["waited"]),
+            " ".join([waiter["verdict"], *(f"({cause['code']})" for cause in waiter["causes"][:1])]),
+        ]
+        for waiter in queue
+    ]
+    return [["waiting gang", "priority", "ranks", "waited", "verdict"], *rows]
+
+
+def remarks(document: Document) -> list[str]:
+    pending, told = document["pending"], []
+    waiting = [words.counted(pending["placement_groups"], "placement group")] * bool(pending["placement_groups"])
+    if count := pending["actors_and_tasks"]:
+        waiting.append("1 actor or task" if count == 1 else f"{count:,} actors and tasks")
+    if waiting:
+        told.append(f"Pending outside the queue: {' and '.join(waiting)}. `muster why` explains.")
+    if document["scalable"]:
+        offer = [f"{entry['count']:,} x {entry['name']}" for entry in document["scalable"] if entry["count"]]
+        told.append(f"The autoscaler may add {words.some(offer)}." if offer else "The autoscaler is at its limit.")
+    return [*told, *document["unknown"]]

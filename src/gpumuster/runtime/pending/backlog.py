@@ -1,0 +1,48 @@
+"""The actors and tasks that really wait. Ray's tables of tasks and of queues are each up to a second old."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpumuster.runtime.private import requests
+from gpumuster.runtime.private.requests import Pairs, Request
+
+_TASK_TABLE_SECONDS = 5
+_SETTLE_SECONDS = 1.3
+
+
+@dataclass(frozen=True)
+class Backlog:
+    alike: dict[Request, list[str]]  # their ids
+    queues: Mapping[Pairs, Mapping[str, int]]  # how many of each shape wait on each node
+    has_tasks: bool  # whether Ray listed them
+
+
+def _read() -> Backlog:
+    tasks = requests.tasks(_TASK_TABLE_SECONDS)
+    alike: dict[Request, list[str]] = {}
+    for request, request_id in (*requests.actors(), *(tasks or ())):
+        alike.setdefault(request, []).append(request_id)
+    return Backlog(alike, requests.queues(), tasks is not None)
+
+
+def _lasting(before: Backlog, now: Backlog) -> Backlog:
+    """Return what both readings show: the same requests, or a stream of them that Ray has queued."""
+    seen = {request_id for ids in before.alike.values() for request_id in ids}
+    told = {request.resources for request in now.alike}
+    return Backlog(
+        {request: ids for request, ids in now.alike.items() if request.resources in now.queues or seen & set(ids)},
+        {shape: nodes for shape, nodes in now.queues.items() if shape in told or shape in before.queues},
+        now.has_tasks,
+    )
+
+
+def settled_backlog() -> Backlog:
+    """Read twice, and a third time if the second reading has something that may be passing."""
+    started, now = time.monotonic(), _read()
+    for reading in (1, 2):
+        time.sleep(max(0, started + reading * _SETTLE_SECONDS - time.monotonic()))
+        before, now = now, _read()
+        if (lasting := _lasting(before, now)) == now:
+            break
+    return lasting

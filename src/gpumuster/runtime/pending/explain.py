@@ -1,0 +1,57 @@
+"""The verdict on plain Ray work, with fixes that Ray's own scheduler will follow."""
+
+from collections.abc import Collection, Sequence
+
+import attrs
+
+from gpumuster.model.cluster import Cluster, Node
+from gpumuster.model.errors import InputError
+from gpumuster.model.plan import Cause, Plan
+from gpumuster.planning.claims import least_release
+from gpumuster.planning.fixes import plan
+from gpumuster.runtime.pending import stuck
+from gpumuster.runtime.pending.demand import Demand
+from gpumuster.runtime.pending.wording import in_rays_terms
+from gpumuster.runtime.private import NODE_ID_LABEL, Group
+from gpumuster.runtime.scaling import with_limits
+
+
+def demand_of(group: Group) -> Demand:
+    """Of a group that has lost a node, only the lost bundles wait."""
+    unplaced = tuple(bundle for bundle in group.bundles if bundle.node_id is None)
+    return Demand(unplaced or group.bundles, group.strategy, group.packed_by)
+
+
+def explain(
+    demand: Demand,
+    cluster: Cluster,
+    *,
+    is_refused: bool = False,
+    queued_on: Sequence[Node] | None = None,
+    spared: Collection[str] = (),
+) -> Plan:
+    """`is_refused` by the autoscaler. Ray has left it `queued_on` these nodes, if that is known."""
+    traps = stuck.traps(demand, cluster.nodes if queued_on is None else queued_on)
+    names_nodes = demand.pinned or any(NODE_ID_LABEL in bundle.selector for bundle in demand.bundles)
+    # The autoscaler adds amounts up too, so it sees nothing missing.
+    if (traps and len(traps[0][1]) == len(demand.bundles)) or names_nodes:
+        cluster = attrs.evolve(cluster, scalable=())
+    elif is_refused:
+        cluster = attrs.evolve(cluster, scalable=[attrs.evolve(entry, count=0) for entry in cluster.scalable])
+    try:
+        gang, seen = demand.as_gang(cluster), demand.seen_by_gang(cluster)
+    except InputError as error:
+        cause = Cause(code="search_budget", text=f"It asks for more than can be planned: {error}.")
+        return Plan(verdict="unknown", causes=(cause,))
+    planned = plan(gang, seen)
+    if planned.verdict == "fits":
+        return stuck.stuck(demand, cluster, planned, traps) if traps else planned
+    fixes = list(planned.fixes)
+    if traps and planned.verdict != "never":
+        # Room made anywhere else would only leave it stuck.
+        there = {use.by for node, _ in traps for use in node.used}
+        spared = {*spared, *({use.by for node in cluster.nodes for use in node.used} - there)}
+        fixes = [fix for fix in fixes if fix.kind != "add_nodes"]
+    if spared and (release := least_release(gang, seen, spared=spared)):
+        fixes = [release, *(fix for fix in fixes if fix.kind != "release")]
+    return in_rays_terms(with_limits(attrs.evolve(planned, fixes=tuple(fixes)), cluster), demand, cluster.nodes)

@@ -1,0 +1,131 @@
+"""Explaining each thing that waits, against one look at the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import attrs
+
+from gpumuster.model import hostlists
+from gpumuster.model.amounts import CPU, WHOLE
+from gpumuster.model.cluster import Cluster, Node, altered
+from gpumuster.model.plan import Cause, Plan
+from gpumuster.runtime.holders import group_holder
+from gpumuster.runtime.observe import Observer
+from gpumuster.runtime.pending import inside, stuck
+from gpumuster.runtime.pending.demand import Demand
+from gpumuster.runtime.pending.explain import demand_of, explain
+from gpumuster.runtime.pending.starting import starting
+from gpumuster.runtime.private import Group, GroupBundle
+from gpumuster.runtime.private.requests import Pairs, Request
+from gpumuster.runtime.roster import Roster
+from gpumuster.runtime.view import View
+
+# Like actors are explained as a set up to this many, and beyond it by the next one.
+_ACTORS_PLANNED = 4096
+_HAS_ROOM = Plan(verdict="fits", causes=(Cause(code="starting", text="It has room, and Ray is about to place it."),))
+
+
+@dataclass
+class Inquiry:
+    observer: Observer
+    view: View
+    # How many requests of each shape Ray has queued on each node.
+    queues: Mapping[Pairs, Mapping[str, int]]
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return self.observer.cluster(self.view)
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster(self.observer.holders.census, self.view)
+
+    def group(self, group: Group, spared: Collection[str] = ()) -> Plan:
+        is_refused = group.id in self.observer.scaling.refused_groups
+        planned = explain(demand_of(group), self.cluster, is_refused=is_refused, spared=spared)
+        return _HAS_ROOM if planned.verdict == "fits" else planned
+
+    def request(self, request: Request, count: int, spared: Collection[str] = ()) -> Plan:
+        if request.stage == "constructor":
+            return starting(request, self.view)
+        address = inside.address_of(request)
+        planned = self._in_group(request, address[0]) if address else self._on_nodes(request, count, spared)
+        if request.stage == "arguments":
+            cause = Cause(code="arguments", text="It waits for its arguments, which other work has yet to return.")
+            is_ready = planned.verdict in ("fits", "stuck")
+            return Plan(verdict="fits", causes=(cause,)) if is_ready else _led_by(cause, planned)
+        return starting(request, self.view) if planned.verdict == "fits" else planned
+
+    def _in_group(self, request: Request, group_id: str) -> Plan:
+        census = self.observer.holders.census
+        group = next((group for group, _ in census.groups if group.id == group_id), None)
+        if group is None:
+            cause = Cause(code="group", text=f"Its placement group, {group_id[:8]}, has been removed.")
+            return Plan(verdict="never", causes=(cause,))
+        index = (inside.address_of(request) or ("", None))[1]
+        if any(bundle.node_id and index in (None, bundle.index) for bundle in group.bundles):
+            return inside.explain_inside(request, group, self.view, census.workers)
+        text = f"It waits for its placement group, {group_holder(group).removeprefix('placement group ')}."
+        return _led_by(Cause(code="group", text=text), self.group(group))
+
+    def demand(self, request: Request, count: int) -> Demand:
+        resources = dict(request.resources)
+        if not resources and request.kind == "actor" and not any(node.cpu for node in self.cluster.nodes):
+            resources = {CPU: WHOLE}  # it holds none, but goes only where there is one
+
+        def selecting(selector: Pairs, count: int) -> Demand:
+            bundles = tuple(GroupBundle(index, None, resources, dict(selector)) for index in range(count))
+            return Demand(bundles, noun=request.kind, name=request.name)
+
+        # Ray takes the first selector that some node could ever meet.
+        feasible = (each for each in request.selectors if self._feasible(selecting(each, 1)))
+        return selecting(next(feasible, request.selectors[0]), count)
+
+    def _feasible(self, one: Demand) -> list[Node]:
+        return [node for node in self.cluster.nodes if stuck.by_sums(one, altered(node, used=()))]
+
+    def _on_nodes(self, request: Request, count: int, spared: Collection[str]) -> Plan:
+        one, queued = self.demand(request, 1), self.queues.get(request.resources, {})
+        ids = [request.queued_on] if request.queued_on else list(queued)
+        nodes = [self.view.by_id[node_id].node for node_id in ids if node_id in self.view.by_id]
+        feasible = self._feasible(one)
+        has_room = [node for node in feasible if stuck.by_sums(one, node)]
+        if request.stage == "placing" and request.resources and feasible:
+            # Ray tells of no scheduling strategy. But it leaves a pinned request out of its queues, and moves
+            # any other to a node whose sums have room.
+            is_listed = any(node_id in queued for node_id in ids)
+            if not is_listed or (has_room and not any(node in has_room for node in nodes)):
+                candidates = nodes or [node for node in feasible if node not in has_room or stuck.traps(one, [node])]
+                if candidates:
+                    return self._pinned(one, candidates, spared)
+        is_refused = request.resources in self.observer.scaling.refused_shapes
+        planned = explain(one, self.cluster, is_refused=is_refused, queued_on=nodes, spared=spared)
+        if request.kind == "actor" and 1 < count <= _ACTORS_PLANNED and planned.verdict in ("busy", "scaling"):
+            several = explain(self.demand(request, count), self.cluster, is_refused=is_refused, spared=spared)
+            return several if several.verdict in ("busy", "scaling") else planned
+        return planned
+
+    def _pinned(self, one: Demand, candidates: Sequence[Node], spared: Collection[str]) -> Plan:
+        names = tuple(node.name for node in candidates)
+        planned = explain(attrs.evolve(one, pinned=names), self.cluster, queued_on=(), spared=spared)
+        if planned.verdict == "fits":
+            return planned
+        text = f"Its scheduling_strategy pins it to {names[0]}."
+        if len(names) > 1:
+            text = f"Its scheduling_strategy pins it to one of {hostlists.abridge(names)}; Ray does not tell which."
+            # Only room on every one of them is sure to help.
+            bundles = tuple(replace(one.bundles[0], index=index) for index in range(len(names)))
+            on_each = attrs.evolve(one, bundles=bundles, strategy="STRICT_SPREAD", pinned=names)
+            releases = [fix for fix in explain(on_each, self.cluster, queued_on=()).fixes if fix.kind == "release"]
+            planned = attrs.evolve(planned, fixes=(*releases, *(fix for fix in planned.fixes if fix.kind != "release")))
+        others = tuple(cause for cause in planned.causes if cause.code != "excluded")
+        there = Cluster(nodes=candidates)
+        causes = others or explain(one, there, queued_on=()).causes
+        return attrs.evolve(planned, causes=(Cause(code="excluded", text=text, nodes=names), *causes))
+
+
+def _led_by(cause: Cause, planned: Plan) -> Plan:
+    return attrs.evolve(planned, causes=(cause, *planned.causes))

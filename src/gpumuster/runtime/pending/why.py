@@ -1,0 +1,158 @@
+"""Everything that is pending, and why."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import attrs
+
+from gpumuster.model import words
+from gpumuster.model.plan import Cause, Fix, Plan, Verdict
+from gpumuster.runtime import notes, tickets
+from gpumuster.runtime.connect import ensure_connected
+from gpumuster.runtime.holders import group_holder
+from gpumuster.runtime.observe import Observer
+from gpumuster.runtime.pending.backlog import Backlog, settled_backlog
+from gpumuster.runtime.pending.deadlock import with_deadlocks
+from gpumuster.runtime.pending.inquiry import Inquiry
+from gpumuster.runtime.pending.starting import SetAside, starting
+from gpumuster.runtime.private import Group
+from gpumuster.runtime.private.requests import Request
+
+logger = logging.getLogger("gpumuster")
+
+_UNNAMED = "unnamed"
+
+Kind = Literal["actor", "task", "placement_group", "gang"]
+
+
+@attrs.frozen(kw_only=True)
+class Pending:
+    """Something that waits, or `count` like ones, of which `id` is the first. `job` is Ray's id of their job."""
+
+    kind: Kind
+    id: str
+    name: str
+    job: str | None
+    count: int = 1
+    verdict: Verdict
+    causes: tuple[Cause, ...]
+    fixes: tuple[Fix, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return its entry in the document that `muster why --json` prints."""
+        explained = Plan(verdict=self.verdict, causes=self.causes, fixes=self.fixes).to_dict()
+        return {name: explained.get(name, value) for name, value in attrs.asdict(self, recurse=False).items()}
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """`explain` takes the holders that a release should spare."""
+
+    kind: Kind
+    id: str
+    name: str
+    job: str | None
+    count: int
+    explain: Callable[[Collection[str]], Plan]
+
+
+@dataclass(frozen=True)
+class Report:
+    pending: list[Pending]
+    unknown: list[str]
+    inquiry: Inquiry
+
+
+def why() -> list[Pending]:
+    """Explain every pending actor, task, placement group and gang of the cluster. What cannot be seen is logged."""
+    ensure_connected()
+    found = report(Observer(as_ray_sees_it=True))
+    for sentence in found.unknown:
+        logger.warning("%s", sentence)
+    return found.pending
+
+
+def report(observer: Observer) -> Report:
+    backlog = settled_backlog()
+    found = _report(observer, backlog)
+    doubtful = (entry for entry in found.pending if entry.kind != "gang" and entry.verdict in ("busy", "stuck"))
+    plans = [Plan(verdict=entry.verdict, causes=entry.causes) for entry in doubtful]
+    has_learnt = [observer.learn_bundles(plan, found.inquiry.view) for plan in plans]
+    return _report(observer, backlog) if any(has_learnt) else found
+
+
+def _report(observer: Observer, backlog: Backlog) -> Report:
+    inquiry, alike = Inquiry(observer, observer.survey(), backlog.queues), backlog.alike
+    waiters = [*_gangs(), *_groups(inquiry), *_requests(inquiry, alike), *_untold_tasks(inquiry, alike)]
+    plans = with_deadlocks([(waiter.job, waiter.explain) for waiter in waiters], inquiry)
+    pending = [
+        Pending(
+            kind=waiter.kind,
+            id=waiter.id,
+            name=waiter.name,
+            job=waiter.job,
+            count=waiter.count,
+            verdict=plan.verdict,
+            causes=plan.causes,
+            fixes=inquiry.roster.introduce(plan).fixes,
+        )
+        for waiter, plan in zip(waiters, plans, strict=True)
+    ]
+    # What will start by itself is the least news.
+    pending.sort(key=lambda entry: entry.verdict == "fits")
+    late = ["Ray did not list its tasks in time, so their names are unknown."] * (not backlog.has_tasks)
+    return Report(pending, [*observer.blind_spots(inquiry.view), *late], inquiry)
+
+
+def _settled(plan: Plan) -> Callable[[Collection[str]], Plan]:
+    return lambda _: plan
+
+
+def _gangs() -> Iterator[Waiter]:
+    for ticket in tickets.queue():
+        yield Waiter("gang", ticket.id, ticket.gang.name, ticket.job_id, 1, _settled(tickets.verdict_of(ticket)))
+
+
+def _groups(inquiry: Inquiry) -> Iterator[Waiter]:
+    alike: dict[str, list[Group]] = {}
+    for group, _ in inquiry.observer.holders.census.groups:
+        # A gang's own group is pending only for a moment or as its demand, unless it has lost a node.
+        is_a_gangs = group.name.startswith(notes.GROUP_PREFIX) and not any(each.node_id for each in group.bundles)
+        if not group.is_ready and not is_a_gangs:
+            alike.setdefault(
+                repr((group.name, group.job_id, group.strategy, group.packed_by, group.bundles)), []
+            ).append(group)
+    for group, *others in alike.values():
+        name = group_holder(group).removeprefix("placement group " * (not group.name))
+        yield Waiter("placement_group", group.id, name, group.job_id, 1 + len(others), partial(inquiry.group, group))
+
+
+def _requests(inquiry: Inquiry, alike: dict[Request, list[str]]) -> Iterator[Waiter]:
+    holders = inquiry.observer.holders
+    aside, alive = SetAside(inquiry.view, holders.census, holders.silent), inquiry.roster.live_jobs
+    # Those with an environment to build first: they are the ones that keep resources aside for long.
+    for request, ids in sorted(alike.items(), key=lambda each: (not each[0].to_build, each[0].kind, each[0].name)):
+        if request.kind == "task" and request.job_id not in alive and request.resources not in inquiry.queues:
+            continue
+        ready = aside.take(request, len(ids)) if request.stage == "placing" else 0
+        waiter = partial(Waiter, request.kind, name=request.name, job=request.job_id)
+        if ready:
+            yield waiter(id=ids[0], count=ready, explain=_settled(starting(request, inquiry.view)))
+        if waiting := len(ids) - ready:
+            yield waiter(id=ids[ready], count=waiting, explain=partial(inquiry.request, request, waiting))
+
+
+def _untold_tasks(inquiry: Inquiry, alike: dict[Request, list[str]]) -> Iterator[Waiter]:
+    """Yield tasks that only the raylets' queues show, as Ray keeps no record of them."""
+    told = {request.resources for request in alike}
+    for resources, on_nodes in inquiry.queues.items():
+        if resources and resources not in told:
+            request, count = Request("task", _UNNAMED, "", "placing", resources, ((),), ()), sum(on_nodes.values())
+            if (plan := inquiry.request(request, count)).verdict != "fits":
+                shape = words.some([f"{name}={words.amount(units)}" for name, units in resources])
+                yield Waiter("task", shape, _UNNAMED, None, count, _settled(plan))
