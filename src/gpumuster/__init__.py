@@ -8,7 +8,7 @@ from gpumuster.model.cluster import Cluster, Node
 from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 from gpumuster.model.gang import Gang, Role
 from gpumuster.model.plan import Cause, Fix, Plan
-from gpumuster.planning.fixes import plan
+from gpumuster.planning.spares import plan
 
 __all__ = [
     "Cause",
@@ -27,6 +27,7 @@ __all__ = [
     "Plan",
     "Rank",
     "Role",
+    "adopt",
     "discover",
     "load_cluster",
     "load_gang",
@@ -40,6 +41,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from gpumuster.discovery.probe import discover
     from gpumuster.discovery.report import Discovery
+    from gpumuster.runtime.adopt import adopt
     from gpumuster.runtime.pending import wait
     from gpumuster.runtime.pending.why import Pending, why
     from gpumuster.runtime.place import place

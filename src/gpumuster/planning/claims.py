@@ -10,8 +10,9 @@ from gpumuster.model.cluster import Cluster, Node, Scalable, Use, altered, capac
 from gpumuster.model.gang import Gang
 from gpumuster.model.levels import NVLINK_DOMAIN
 from gpumuster.model.plan import Fix, Plan, PlannedRank
+from gpumuster.planning import planner, spares
 from gpumuster.planning.fixes.release import release
-from gpumuster.planning.fixes.trial import Trial, first, needed
+from gpumuster.planning.fixes.trial import Trial, first
 
 Planner = Callable[[Gang, Cluster], Plan]
 # By node name: units of each GPU index, and of each other resource by its name.
@@ -21,11 +22,17 @@ _Piece = tuple[str, int | None]  # one GPU of a node, or with None all else that
 _IDLE_NODES_TRIED = 16
 
 
+def _plan(gang: Gang, cluster: Cluster) -> Plan:
+    """Plan without looking for fixes, where that can be had."""
+    has_spares = any(role.spares for role in gang.roles.values())
+    return spares.plan_with_spares(gang, cluster) if has_spares else planner.plan(gang, cluster)
+
+
 def least_release(gang: Gang, cluster: Cluster, *, spared: Collection[str]) -> Fix | None:
-    return release(Trial(gang, cluster), spared)
+    return release(Trial(gang, planner.site_of(gang, cluster)), spared)
 
 
-def claim_of(gang: Gang, cluster: Cluster, will_end: Callable[[str], bool], planner: Planner) -> Claim:
+def claim_of(gang: Gang, cluster: Cluster, will_end: Callable[[str], bool]) -> Claim:
     """Return where the gang would go once the least has ended, which is where it uses the most of what is free.
 
     The claim is empty if the holders that `will_end` cannot make room for it.
@@ -41,7 +48,7 @@ def claim_of(gang: Gang, cluster: Cluster, will_end: Callable[[str], bool], plan
         for name, piece in pieces[:count]:
             ended.setdefault(name, set()).add(piece)
         nodes = [_less(node, ended[node.name], will_end) if node.name in ended else node for node in cluster.nodes]
-        return planner(gang, Cluster(nodes=nodes, levels=cluster.levels))
+        return _plan(gang, Cluster(nodes=nodes, levels=cluster.levels))
 
     if after(len(pieces)).verdict != "fits":
         return {}
@@ -113,11 +120,11 @@ class Growth:
     to_keep: tuple[Node, ...]  # idle nodes that the gang counts on
 
 
-def growth(gang: Gang, cluster: Cluster, planner: Planner) -> Growth | None:
+def growth(gang: Gang, cluster: Cluster) -> Growth | None:
     """Return the least that makes the gang fit: of one node type where that will do, and the fewest GPUs."""
 
     def is_enough(entries: Sequence[Scalable], nodes: Sequence[Node] = cluster.nodes) -> bool:
-        return planner(gang, attrs.evolve(cluster, nodes=nodes, scalable=entries)).verdict in ("fits", "scaling")
+        return _plan(gang, attrs.evolve(cluster, nodes=nodes, scalable=entries)).verdict in ("fits", "scaling")
 
     def least(entries: list[Scalable]) -> list[Scalable]:
         def fewest(entry: Scalable) -> Scalable:
@@ -129,7 +136,7 @@ def growth(gang: Gang, cluster: Cluster, planner: Planner) -> Growth | None:
             entries[index] = fewest(entry)
         return [entry for entry in entries if entry.count]
 
-    ranks = sum(role.ranks * (1 + getattr(role, "spares", 0)) for role in gang.roles.values())
+    ranks = sum(role.ranks * (1 + role.spares) for role in gang.roles.values())
     offered = sorted((entry for entry in cluster.scalable if entry.count), key=lambda entry: -entry.gpus)
     if not offered or not is_enough(offered):
         return None
@@ -139,7 +146,9 @@ def growth(gang: Gang, cluster: Cluster, planner: Planner) -> Growth | None:
     if is_enough(to_add, in_use):
         idle = []
     elif len(idle) <= _IDLE_NODES_TRIED:
-        idle = needed(idle, lambda kept: is_enough(to_add, [*in_use, *kept]))
+        for node in list(idle):
+            fewer = [other for other in idle if other is not node]
+            idle = fewer if is_enough(to_add, [*in_use, *fewer]) else idle
     return Growth(tuple(to_add), tuple(idle))
 
 

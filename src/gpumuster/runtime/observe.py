@@ -17,7 +17,7 @@ from gpumuster.model.levels import GPU_MODEL, IN_NODE, NVLINK_DOMAIN
 from gpumuster.model.plan import Plan
 from gpumuster.model.words import natural_key
 from gpumuster.planning.claims import Planner
-from gpumuster.planning.fixes import plan
+from gpumuster.planning.spares import plan
 from gpumuster.runtime import notes, topology
 from gpumuster.runtime.hardware import Hardware
 from gpumuster.runtime.holders import Holders

@@ -102,8 +102,8 @@ def with_limits(plan: Plan, cluster: Cluster) -> Plan:
     if plan.verdict not in ("busy", "never") or not plan.causes or plan.causes[0].code == "queued":
         return plan
     text = f" The autoscaler has reached its limit for {words.some(spent)}, or refuses to add more." * bool(spent)
-    text += f" That counts the {words.some(offer)} that its limit allows." * bool(offer and plan.verdict == "never")
-    text = text if spent else text.replace("its limit", "the autoscaler's limit")
+    if offer and plan.verdict == "never":
+        text += f" That counts the {words.some(offer)} that the autoscaler's limit allows."
     return attrs.evolve(plan, causes=(attrs.evolve(plan.causes[0], text=plan.causes[0].text + text), *plan.causes[1:]))
 
 

@@ -44,7 +44,12 @@ def node_names(ray_nodes: Sequence[RayNode]) -> dict[str, str]:
         node["NodeID"]: _one_host(node["Labels"].get(NAME_LABEL) or node["NodeManagerHostname"]) for node in ray_nodes
     }
     uses = Counter(wanted.values())
-    return {node_id: name if uses[name] == 1 else f"{name}-{node_id[:8]}" for node_id, name in wanted.items()}
+    # Ids that Ray did not draw at random, as its fake provider's, differ only at the end.
+    starts = Counter(node_id[:8] for node_id in wanted)
+    return {
+        node_id: name if uses[name] == 1 else f"{name}-{node_id[:8] if starts[node_id[:8]] == 1 else node_id[-8:]}"
+        for node_id, name in wanted.items()
+    }
 
 
 def _one_host(text: str) -> str:

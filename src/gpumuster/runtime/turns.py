@@ -13,9 +13,7 @@ from gpumuster.model.amounts import WHOLE
 from gpumuster.model.cluster import Cluster, altered
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.planning import planner as bare
 from gpumuster.planning.claims import Claim, Growth, Planner, growth
-from gpumuster.planning.fixes import plan
 from gpumuster.runtime import tickets
 from gpumuster.runtime.observe import Observer
 from gpumuster.runtime.shadow import Shadow
@@ -33,7 +31,7 @@ _USELESS_SECONDS = 1800
 class Turn:
     """Use as a context manager around the whole wait, and plan through it."""
 
-    def __init__(self, gang: Gang, observer: Observer, planner: Planner = plan) -> None:
+    def __init__(self, gang: Gang, observer: Observer, planner: Planner) -> None:
         self._gang, self._observer, self._planner = gang, observer, planner
         seconds = values.at(_PATIENCE, values.duration, os.environ.get(_PATIENCE) or _DEFAULT_PATIENCE)
         self._patience = Patience(seconds, time.monotonic())
@@ -104,11 +102,11 @@ class Turn:
             for node in cluster.nodes
         ]
         left = after_turns(attrs.evolve(cluster, nodes=nodes), ahead)
-        wanted = growth(self._gang, left, bare.plan) if can_grow else None
+        wanted = growth(self._gang, left) if can_grow else None
         if wanted and has_grown and self._is_useless(wanted, view):
             self._give_up_on_growth(_USELESS_SECONDS)
             return None
-        self._growth, self._nodes_before = wanted, frozenset(view.by_name)
+        self._growth, self._nodes_before = wanted, frozenset(view.by_id)
         self._shadow.ask_for(wanted, view)
         if wanted:
             return {node.name: dict.fromkeys(node.devices, WHOLE) for node in wanted.to_keep}
@@ -116,5 +114,5 @@ class Turn:
 
     def _is_useless(self, wanted: Growth, view: View) -> bool:
         """Whether the new nodes stand idle and unwanted: their type was taken to be what they are not."""
-        new = [live.node for live in view.nodes if live.node.name not in self._nodes_before]
+        new = [live.node for live in view.nodes if live.id not in self._nodes_before]
         return bool(new) and not any(node.used or node.name in {kept.name for kept in wanted.to_keep} for node in new)

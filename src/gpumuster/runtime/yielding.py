@@ -12,7 +12,6 @@ from gpumuster.model.amounts import to_units
 from gpumuster.model.cluster import Cluster, altered
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Cause, Fix, Plan
-from gpumuster.planning import planner as bare
 from gpumuster.planning.claims import Claim, Planner, claim_of, least_release, with_claim
 from gpumuster.runtime.notes import GROUP_PREFIX
 from gpumuster.runtime.tickets import Ticket
@@ -35,7 +34,7 @@ def claim_for(ticket: Ticket, cluster: Cluster) -> Claim:
             return False
         return holder not in lasting if holder.startswith(GROUP_PREFIX) else ticket.waits_for_plain_work
 
-    return claim_of(ticket.gang, cluster, will_end, bare.plan)
+    return claim_of(ticket.gang, cluster, will_end)
 
 
 def after_turns(cluster: Cluster, tickets: Sequence[Ticket]) -> Cluster:

@@ -1,0 +1,176 @@
+"""Waiting gangs take turns."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gpumuster as gm
+from gpumuster.runtime import private, tickets
+from gpumuster.runtime.tickets import Ticket
+from gpumuster.runtime.yielding import Behind, Patience
+from tests import live
+
+
+def gang(name, ranks, priority=0, **role):
+    return gm.Gang(name=name, priority=priority, roles={"a": gm.Role(ranks=ranks, **role)})
+
+
+def behind(ahead, mine, used, nodes="n[1-2]", **ticket):
+    """Plan on nodes of 4 GPUs, where `used` gives each node's holders of one GPU each."""
+    cluster = gm.Cluster(nodes=[{"name": nodes, "gpus": 4}])
+    nodes = [
+        {
+            "name": node.name,
+            "gpus": 4,
+            "used": [{"by": by, "gpu": {gpu: 1}} for gpu, by in enumerate(used.get(node.name, ()))],
+        }
+        for node in cluster.nodes
+    ]
+    queue = tuple(Ticket(f"job/{number}", each, number, **ticket) for number, each in enumerate(ahead))
+    return Behind(queue, gm.plan)(mine, gm.Cluster(nodes=nodes))
+
+
+def test_a_later_gang_yields_what_an_earlier_one_needs_and_is_told_how_to_go_first():
+    plan = behind([gang("big", 7)], gang("small", 1), {"n1": ["muster:x"], "n2": ["muster:y", "muster:z"]})
+    assert (plan.verdict, plan.causes[0].code, plan.causes[0].holders) == ("busy", "queued", ("big",))
+    assert "big (has waited longer), for which 5 free GPU on n[1-2] is kept" in plan.causes[0].text
+    assert {"priority": 1} in [fix.set for fix in plan.fixes]
+
+
+@pytest.mark.parametrize(
+    ("ahead", "mine", "node"),
+    [
+        (gang("needs one node", 1, gpu=4), gang("small", 2), "n2"),
+        (gang("cannot use n2", 4, nodes="n1"), gang("small", 2), "n2"),
+        (gang("never fits", 9), gang("small", 3), "n1"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_later_gang_goes_ahead_on_what_the_earlier_one_cannot_use_or_does_not_need(ahead, mine, node):
+    plan = behind([ahead], mine, {"n1": ["muster:x"], "n2": ["muster:y", "muster:z"]})
+    assert {rank.node for rank in plan.ranks} == {node}
+
+
+def test_a_gang_waits_where_the_holders_do_end():
+    used = {"n1": ["muster:forever"], "n2": ["muster:y", "muster:z"]}
+    plan = behind([gang("wide", 1, gpu=4)], gang("small", 1), used, lasting=frozenset(["muster:forever"]))
+    assert plan.ranks[0].node == "n1"
+
+
+def test_patience_is_twice_the_longest_life_that_has_been_seen_to_end():
+    def holding(*names):
+        used = [{"by": f"muster:{name}", "cpu": 1} for name in names]
+        return gm.Cluster(nodes=[{"name": "n", "used": used}])
+
+    patience = Patience(30, now=0)
+    assert patience.lasting(holding("a", "b"), 0) == patience.lasting(holding("a", "b"), 29) == set()
+    assert patience.lasting(holding("a", "b"), 30) == {"muster:a", "muster:b"}
+    assert patience.lasting(holding("a"), 100) == set()
+    assert patience.lasting(holding("a", "c"), 200) == {"muster:a"}
+    assert patience.waits_for_plain_work(29) and not patience.waits_for_plain_work(30)
+
+
+def queue():
+    return [ticket.gang.name for ticket in tickets.queue()]
+
+
+def relay(stop, tell_refusal):
+    """Hold a GPU of `wide` at all times, by asking for the next before giving up the last."""
+    held = gm.place(gang("small", 1, nodes="wide"))
+    while not stop.is_set():
+        try:
+            following = gm.place(gang("small", 1, nodes="wide"), timeout=0)
+        except gm.PlacementError as refusal:
+            tell_refusal(refusal.plan)
+            break
+        held.release()
+        held = following
+    held.release()
+
+
+@pytest.mark.parametrize("has_a_queue", [True, False], ids=["with turns", "without, it starves"])
+def test_a_large_gang_starts_although_small_ones_keep_arriving(cluster, monkeypatch, has_a_queue):
+    if not has_a_queue:
+        monkeypatch.setattr(tickets, "queue", list)
+    stop, refusals = threading.Event(), []
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(relay, stop, refusals.append)
+        try:
+            live.eventually(live.gpus_taken)
+            if has_a_queue:
+                gm.place(gang("large", 4, nodes="wide"), timeout=90).release()
+                assert (refusals[0].causes[0].code, refusals[0].causes[0].holders) == ("queued", ("large",))
+            else:
+                with pytest.raises(gm.PlacementError, match="large was not placed"):
+                    gm.place(gang("large", 4, nodes="wide"), timeout=3)
+        finally:
+            stop.set()
+        stream.result()
+
+
+def test_turns_go_by_priority_and_then_by_age_and_why_lists_them(cluster):
+    order, names = [], {"old": 0, "young": 0, "urgent": 5}
+
+    def wait_and_go(name):
+        with gm.place(gang(name, 4, names[name], nodes="wide"), timeout=120):
+            order.append(name)
+
+    with ThreadPoolExecutor() as pool, gm.place(gang("running", 1, nodes="wide")) as running:
+        waits = []
+        for name in names:
+            waits.append(pool.submit(wait_and_go, name))
+            live.eventually(lambda name=name: name in queue())
+        entries = gm.why()
+        running.release()
+        for each in waits:
+            each.result()
+    assert order == [entry.name for entry in entries] == ["urgent", "old", "young"]
+    assert (entries[0].kind, entries[0].verdict) == ("gang", "busy")
+    assert entries[0].fixes[0].text.startswith("End gang muster:running:")
+    assert queue() == [] and list(private.kv_keys("gpumuster-verdicts")) == []
+
+
+WAITER = """
+    import gpumuster as gm
+    gm.place(gm.Gang(name="large", roles={"a": gm.Role(ranks=4, nodes="wide", env={"TOKEN": "secret"})}))
+"""
+
+
+def is_queued():
+    try:
+        gm.place(gang("small", 1, nodes="wide"), timeout=0).release()
+    except gm.PlacementError as refusal:
+        return refusal.plan.causes[0].code == "queued"
+    return False
+
+
+def test_the_turn_of_a_frozen_or_dead_waiter_lapses(cluster, monkeypatch):
+    monkeypatch.setenv("MUSTER_PATIENCE", "10m")
+    live.ready_group([{"GPU": 1}], "wide")
+    waiter = live.driver(cluster, WAITER)
+    live.eventually(is_queued)
+    (key,) = private.kv_keys("gpumuster-queue")
+    assert b"secret" not in private.kv_get(key, "gpumuster-queue")
+    os.kill(waiter.pid, signal.SIGSTOP)
+    live.eventually(lambda: not queue())
+    os.kill(waiter.pid, signal.SIGCONT)
+    live.eventually(is_queued)
+    waiter.kill()
+    live.eventually(lambda: not is_queued())
+
+
+@pytest.mark.parametrize("holder", ["plain work", "a gang"])
+def test_a_gang_that_holders_keep_out_for_good_stops_blocking_others(cluster, monkeypatch, holder):
+    monkeypatch.setenv("MUSTER_PATIENCE", "1s")
+    blocker = gm.place(gang("lasting", 1, nodes="wide")) if holder == "a gang" else None
+    plain = None if blocker else live.ready_group([{"GPU": 1}], "wide")
+    with ThreadPoolExecutor() as pool:
+        large = pool.submit(gm.place, gang("large", 4, nodes="wide"), timeout=120)
+        live.eventually(queue)
+        gm.place(gang("small", 1, nodes="wide"), timeout=60).release()
+        assert queue() == ["large"]
+        blocker.release() if blocker else live.ray.util.remove_placement_group(plain)
+        large.result().release()
