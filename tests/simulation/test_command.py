@@ -112,6 +112,8 @@ def test_csv_reads_the_same_however_it_was_saved(simulate, saved):
         ("pods.csv", "", "is empty"),
         ("pods.csv", JOBS, "is a list of timed jobs; give it as --jobs"),
         ("nodes.csv", NODES + "n1,1,1,1,T4\n", "line 4, sn: there is already a node named 'n1'"),
+        ("nodes.csv", NODES + "Total,48000,131072,4,\n", "line 4: looks like a row of totals"),
+        ("nodes.csv", NODES + "n[3-4],1,1,1,T4\n", "line 4, sn: 'n[3-4]' would be read as a host list"),
         ("nodes.csv", NODES.replace(",2,", ",0,"), "has no node with a healthy GPU"),
     ],
 )

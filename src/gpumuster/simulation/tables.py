@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 # A title, or Excel's `sep=;`, may stand above the header.
 _LINES_ABOVE_HEADER = 20
+_TOTALS = ("total", "totals", "total:", "grand total", "sum")
 _POINT_OR_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -36,7 +37,7 @@ class Row:
             raise InputError(f"{written} may mean {read:g} or {written.replace('.', '')}; write it so", column)
         if read < 0:
             raise InputError(f"must not be negative, as {written} is", column)
-        return read
+        return float(read)
 
     def integer(self, column: str, most: int | None = None) -> int:
         return values.at(column, lambda read: values.integer(read, most=most), self.number(column))
@@ -59,6 +60,8 @@ def read_rows(text: str, columns: Sequence[str], build: Callable[[Row], T], *, o
         for cells in reader:
             if "".join(cells[len(names) :]).strip():
                 raise InputError(f"has {len(cells)} cells, but the header has {len(names)}")
+            if cells and cells[0].strip().casefold() in _TOTALS:
+                raise InputError("looks like a row of totals; remove it")
             if "".join(cells).strip():
                 built.append(build(Row(dict(zip(names, cells, strict=False)), delimiter)))
             line = above + 2 + reader.line_num

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gpumuster.formats.document import read_text
 from gpumuster.formats.files import load_cluster, naming
-from gpumuster.model import hostlists, limits, values
+from gpumuster.model import limits, values
 from gpumuster.model.amounts import WHOLE, resource_units
-from gpumuster.model.cluster import Cluster, Node, altered
+from gpumuster.model.cluster import Cluster, Node
 from gpumuster.model.errors import InputError
 from gpumuster.simulation.tables import Row, has_any_column, read_rows
 
@@ -63,24 +63,24 @@ def healthy_gpus(cluster: Cluster) -> int:
 
 
 def _cluster(text: str) -> Cluster:
-    nodes: dict[str, Node] = {}
+    names: set[str] = set()
 
-    def add(row: Row) -> None:
-        names = row.read("sn", lambda name: hostlists.expand(values.name(name), room=limits.NODES - len(nodes)))
-        node = Node(
-            name=names[0],
+    def node(row: Row) -> Node:
+        name = row.read("sn", values.name)
+        if set(name) & set(",[]"):
+            raise InputError(f"{name!r} would be read as a host list; give each node a row and a plain name", "sn")
+        if name in names:
+            raise InputError(f"there is already a node named {name!r}", "sn")
+        names.add(name)
+        return Node(
+            name=name,
             gpus=row.integer("gpu", limits.GPUS_PER_NODE),
             gpu_model=row.text("model"),
             cpu=row.integer("cpu_milli", _MOST) / _MILLI,
             memory=row.integer("memory_mib", _MOST) * _MIB,
         )
-        for name in names:
-            if name in nodes:
-                raise InputError(f"there is already a node named {name!r}", "sn")
-            nodes[name] = altered(node, name=name)
 
-    read_rows(text, _NODE_COLUMNS, add)
-    return Cluster(nodes=list(nodes.values()))
+    return Cluster(nodes=read_rows(text, _NODE_COLUMNS, node))
 
 
 def load_pods(path: str) -> list[Pod]:
