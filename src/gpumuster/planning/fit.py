@@ -226,8 +226,7 @@ class Fit:
 class Fitter:
     """Keeps each Fit, so that a search pays once for each kind of node.
 
-    Only `Fit.menu` needs the mix of requests. It is learnt then, from `cluster`, which is every host and not one of
-    each kind. Without that, it is learnt from the hosts of the first call.
+    Only `Fit.menu` needs the mix of requests. It is learnt then, from `cluster`: every host, not one of each kind.
     """
 
     def __init__(self, cluster: Sequence[Host] = ()) -> None:
@@ -240,9 +239,7 @@ class Fitter:
         """Return the hosts that can take a slot of the batch. `stocks` overrides what they have."""
         job, known, stocks = batch.job, self._fits.setdefault(batch, {}), stocks or {}
         if self._pricer is None:
-            hosts = list(hosts)
-            cluster = self._cluster or hosts
-            self._pricer = cache(lambda: Pricer(Mix.of(cluster, job)))
+            self._pricer = cache(lambda: Pricer(Mix.of(self._cluster, job)))
         for ask in batch.asks:
             if job.excluded or ask.labels or ask.nodes is not None:
                 hosts = [host for host in hosts if rules.suits_node(job, ask, host)]
