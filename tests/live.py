@@ -1,6 +1,8 @@
 """Plain Ray code that plays other people's jobs, and helpers that ask Ray itself what is true."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -88,6 +90,19 @@ def driver(cluster, code, *arguments):
     )
     _leftovers.append(lambda: (process.kill(), process.communicate()))
     return process
+
+
+def muster(cluster, *arguments):
+    command = [sys.executable, "-m", "gpumuster", *map(str, arguments), "--address", cluster.address]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120)
+
+
+@contextlib.contextmanager
+def closed_port():
+    """Yield an address that is ours, and where nothing listens."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
 
 
 def inside(handle, index):

@@ -34,8 +34,9 @@ def seen():
     finally:
         end_session(process.pid)
         told, complaints = (home / "out").read_text(), (home / "err").read_text()
+        complaints += "".join(log.read_text()[-4000:] for log in home.glob("ray/session_latest/logs/monitor.[el]*"))
         shutil.rmtree(home, ignore_errors=True)
-    assert process.returncode == 0, told + complaints[-4000:]
+    assert process.returncode == 0, told + complaints
     return dict(json.loads(line) for line in told.splitlines() if line.startswith('["'))
 
 

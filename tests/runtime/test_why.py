@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 
@@ -62,11 +61,6 @@ def starts(actor):
     return ray.get(actor.where.remote(), timeout=60)
 
 
-def muster(cluster, *arguments):
-    command = [sys.executable, "-m", "gpumuster", *arguments, "--address", cluster.address]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-
 def test_too_few_gpus_for_a_group_and_for_ten_thousand_tasks(cluster):
     live.ready_group([{"GPU": 1}] * 10, name="trainer")
     live.ready_group([{"GPU": 1}] * 2, name="evaluator")
@@ -77,7 +71,7 @@ def test_too_few_gpus_for_a_group_and_for_ten_thousand_tasks(cluster):
     )
     live.eventually(lambda: pending("embed")[0].count == 10_000)
 
-    done = muster(cluster, "why", "--json")
+    done = live.muster(cluster, "why", "--json")
     entries = {entry["name"]: entry for entry in json.loads(done.stdout)["pending"]}
     assert (done.returncode, set(entries)) == (1, {"embed", "rollout", "Worker"})
     assert (entries["embed"]["kind"], entries["embed"]["count"], entries["embed"]["verdict"]) == (
@@ -262,7 +256,7 @@ def test_what_is_only_starting_is_said_to_be_so(tmp_path, cluster):
     building = live.actor(num_gpus=4, runtime_env={"py_executable": str(gate)}, name="building")
     try:
         live.eventually(lambda: any("constructor" in entry.causes[0].text for entry in gm.why()))
-        done = muster(cluster, "why")
+        done = live.muster(cluster, "why")
     finally:
         ray.kill(loader)
         (tmp_path / "built").touch()
@@ -280,7 +274,7 @@ def test_a_frozen_worker_is_reported_and_its_task_still_named(tmp_path, cluster)
     pid = int(holder.rpartition(" ")[2].rstrip(")"))
     os.kill(pid, signal.SIGSTOP)
     try:
-        document = json.loads(muster(cluster, "why", "--json").stdout)
+        document = json.loads(live.muster(cluster, "why", "--json").stdout)
     finally:
         os.kill(pid, signal.SIGCONT)
     assert document["pending"][0]["fixes"][0]["holders"] == [holder]

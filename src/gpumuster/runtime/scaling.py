@@ -21,10 +21,9 @@ from gpumuster.model.errors import InputError
 from gpumuster.model.plan import Plan
 from gpumuster.runtime import private
 from gpumuster.runtime.private import autoscaler
-from gpumuster.runtime.topology import fit_for_a_name
+from gpumuster.runtime.topology import fit_for_a_name, stated_model
 from gpumuster.runtime.view import LiveNode
 
-ACCELERATOR_RESOURCE = "accelerator_type:"
 _KEY, _NAMESPACE = "config", "gpumuster-autoscaler"
 _FRESH_SECONDS = 30
 _HEAD_SECONDS = 3
@@ -117,7 +116,6 @@ def _is_like(node: Node, resources: Mapping[str, float]) -> bool:
 
 def _entry(name: str, kind: Mapping[str, Any], count: int, present: Sequence[Node]) -> Scalable:
     resources, labels = dict(kind["resources"] or {}), kind.get("labels") or {}
-    models = [key.removeprefix(ACCELERATOR_RESOURCE) for key in resources if key.startswith(ACCELERATOR_RESOURCE)]
     sample = present[0] if present else Node(name="none")
     return Scalable(
         name=fit_for_a_name(name),
@@ -128,6 +126,6 @@ def _entry(name: str, kind: Mapping[str, Any], count: int, present: Sequence[Nod
         memory=int(resources.pop(MEMORY, 0)) or sample.memory,
         resources=resources,
         labels=labels,
-        gpu_model=sample.gpu_model or labels.get("ray.io/accelerator-type") or next(iter(models), None),
+        gpu_model=sample.gpu_model or stated_model(labels, resources),
         gpu_memory=sample.gpu_memory,
     )

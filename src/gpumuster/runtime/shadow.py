@@ -15,7 +15,7 @@ from gpumuster.model.cluster import Scalable
 from gpumuster.model.gang import Gang
 from gpumuster.planning.claims import Growth
 from gpumuster.runtime import notes, private
-from gpumuster.runtime.scaling import ACCELERATOR_RESOURCE
+from gpumuster.runtime.topology import ACCELERATOR_RESOURCE
 from gpumuster.runtime.view import View
 
 _TOKEN = 0.001

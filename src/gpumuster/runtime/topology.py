@@ -21,6 +21,7 @@ from gpumuster.runtime.allocator import truncated
 from gpumuster.runtime.hardware import Facts
 from gpumuster.runtime.labels import LABEL_PREFIX, NAME_LABEL, NOT_LEVELS, from_labels
 
+ACCELERATOR_RESOURCE = "accelerator_type:"
 _TOPO_RANK = "topo_rank"
 _DOMAIN_LABELS = ("ray.io/gpu-domain", "nvidia.com/gpu.clique")
 _MODEL_LABELS = ("nvidia.com/gpu.product", "ray.io/accelerator-type")
@@ -58,6 +59,14 @@ def _one_host(text: str) -> str:
         if hostlists.expand(name, room=1) == [name]:
             return name
     return name.translate(str.maketrans("[],", "___"))
+
+
+def stated_model(labels: Mapping[str, str], resources: Iterable[str]) -> str | None:
+    """Return the GPU model as Kubernetes or Ray gives it."""
+    advertised = (
+        name.removeprefix(ACCELERATOR_RESOURCE) for name in resources if name.startswith(ACCELERATOR_RESOURCE)
+    )
+    return next((labels[key] for key in _MODEL_LABELS if labels.get(key)), None) or next(advertised, None)
 
 
 def gpu_count(ray_node: RayNode) -> int:
@@ -157,7 +166,7 @@ class Sources:
             if (level := key.removeprefix(LABEL_PREFIX)) != key and level not in NOT_LEVELS and is_known(value)
         }
         domain = {NVLINK_DOMAIN: fit_for_a_name(self.domain[0])} if self.domain else {}
-        model = next((labels[key] for key in _MODEL_LABELS if labels.get(key)), None)
+        model = stated_model(labels, resources)
         hardware: dict[str, Any] = {GPU_MODEL: None if self._discovered else model, **self._hardware(labelled)}
         return Node(
             name=self.name,

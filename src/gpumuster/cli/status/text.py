@@ -1,5 +1,6 @@
 """The status on a terminal: GPU by GPU for a small cluster, and a line for each domain of a large one."""
 
+import re
 from collections.abc import Sequence
 
 from gpumuster.cli.render import Cell, grid, short_name
@@ -65,6 +66,10 @@ def _gpu(gpu: Document) -> Cell:
     return cell
 
 
+def _first_of(names: Sequence[str]) -> str:
+    return re.sub(r" and ([\d,]+) more nodes?$", r" +\1", hostlists.abridge(names, most=1))
+
+
 def _overview(terminal: Terminal, domains: dict[str, list[Document]]) -> list[str]:
     """Domains that are in the same state share a line, and those with the most free come first."""
     alike: dict[tuple[object, ...], list[str]] = {}
@@ -85,10 +90,10 @@ def _overview(terminal: Terminal, domains: dict[str, list[Document]]) -> list[st
         filled = round(_BAR * total["held"] / (total["all"] or WHOLE))
         rows.append(
             [
-                hostlists.abridge(names, most=2) + ", each" * bool(others),
+                _first_of(names) + ", each" * bool(others),
                 f"{len(domains[first]):,}",
                 *map(words.amount, [*amounts, total["unhealthy"]]),
-                hostlists.abridge(idle, most=1) if idle else "-",
+                _first_of(idle) if idle else "-",
                 ("#" * filled).ljust(_BAR, ".") * bool(total["all"]),
             ]
         )

@@ -1,0 +1,155 @@
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from html.parser import HTMLParser
+
+import pytest
+import ray
+
+import gpumuster as gm
+from gpumuster.cli.main import main
+from gpumuster.cli.status import page, text
+from gpumuster.cli.terminal import Terminal
+from gpumuster.runtime import tickets
+from tests import live
+
+MARKUP = "<img src=x onerror=\"document.title=1\"> & 'ש'"
+
+
+def big_document(nodes=1008):
+    def node(number):
+        taken = number % 23 == 0 or number < 400
+        gpu = {"healthy": True, "free": 0.3 if taken else 1, "stranded": "too_small" if taken else None}
+        holders = [{"name": f"job{number // 18}", "share": 0.7}] * taken
+        return {
+            "name": f"gb{number:04}",
+            "nvlink_domain": f"rack{number // 18}",
+            "gpu_model": "GB200",
+            "cpu": 144,
+            "free_cpu": 100,
+            "gpus": [{"index": index, **gpu, "holders": holders} for index in range(4)],
+        }
+
+    holders = [
+        {"name": f"job{number}", "gpu": 50.4, "cpu": 1, "nodes": ["gb0001"], "job_text": None} for number in range(56)
+    ]
+    idle = {"queue": [], "scalable": [], "unknown": [], "pending": {"placement_groups": 0, "actors_and_tasks": 0}}
+    return {"nodes": [node(number) for number in range(nodes)], "holders": holders, **idle}
+
+
+def test_a_thousand_nodes_fit_on_a_screen():
+    lines = text.lines(Terminal(io.StringIO()), big_document())
+    assert lines[0] == "1,008 nodes, 4,032 GPUs: 1,192.8 held, 2,328 free, 511.2 stranded (511.2 too small)"
+    assert len(lines) < 40 and max(map(len, lines)) <= 120
+    assert any(line.split()[:6] == ["rack[0-21],", "each", "18", "72", "50.4", "0"] for line in lines)
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_names_stay_text_in_a_real_browser(tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    document = big_document(2)
+    document["nodes"][0].update(name=MARKUP, nvlink_domain=MARKUP, gpu_model=MARKUP)
+    document["nodes"][0]["gpus"][0]["holders"] = [{"name": MARKUP, "share": 0.7}]
+    document["holders"][0].update(name=MARKUP, job_text=MARKUP)
+    (tmp_path / "status.html").write_text(page.page(document, "now"), encoding="utf-8")
+    quiet = ["disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-component-update"]
+    flags = ["headless", "dump-dom", *quiet, "host-resolver-rules=MAP * ~NOTFOUND", f"user-data-dir={tmp_path}/profile"]
+    flags += ["no-sandbox"] * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags), (tmp_path / "status.html").as_uri()]
+    shown = Page(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
+    assert not {"img", "script", "link"} & {tag for tag, _ in shown.tags}
+    assert sum(MARKUP in each for each in shown.texts) == 6 and "muster status" in shown.texts
+    assert any(MARKUP in attributes.get("title", "") for _, attributes in shown.tags)
+
+
+def test_holders_what_is_stranded_and_the_queue(cluster, tmp_path):
+    live.holder("head", 0.6, name=MARKUP)
+    live.ready_group([{"CPU": 4}], "mate", name="cruncher")
+    blocker = live.ready_group([{"GPU": 4}], "wide", name="trainer")
+    gang = gm.Gang(name="next", priority=3, roles={"a": gm.Role(ranks=1, gpu=4)})
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(gm.place, gang, timeout=200)
+        live.eventually(tickets.queue)
+        done = live.muster(cluster, "status", "--json", "--html", tmp_path / "status.html")
+        ray.util.remove_placement_group(blocker)
+        waiting.result().release()
+    document = json.loads(done.stdout)
+    nodes = {node["name"]: node for node in document["nodes"]}
+    assert nodes["head"]["gpus"][0] == {
+        "index": 0,
+        "healthy": True,
+        "free": 0.4,
+        "stranded": "too_small",
+        "holders": [{"name": MARKUP, "share": 0.6}],
+    }
+    assert [gpu["stranded"] for gpu in nodes["mate"]["gpus"]] == ["no_cpu"] * 2
+    assert [(each["name"], each["priority"], each["verdict"]) for each in document["queue"]] == [("next", 3, "busy")]
+    assert [holder["name"] for holder in document["holders"]] == ["trainer", MARKUP, "cruncher"]
+    lines = text.lines(Terminal(io.StringIO()), document)
+    assert lines[0] == "5 nodes, 12 GPUs: 4.6 held, 5 free, 2.4 stranded (0.4 too small, 2 without CPU)"
+    assert lines[2] == "domain rack-a" and lines[3].split()[0] == "rack1"
+    assert MARKUP in Page((tmp_path / "status.html").read_text(encoding="utf-8")).texts
+
+
+def test_watch_refreshes_until_it_is_interrupted(cluster):
+    command = [sys.executable, "-m", "gpumuster", "status", "--watch", "100ms", "--json", "--nodes", "wide"]
+    with subprocess.Popen([*command, "--address", cluster.address], stdout=subprocess.PIPE, text=True) as watching:
+        try:
+            assert json.loads(watching.stdout.readline())["holders"] == []
+            live.ready_group([{"GPU": 4}], "wide", name="late")
+            live.eventually(lambda: json.loads(watching.stdout.readline())["holders"])
+        finally:
+            watching.send_signal(signal.SIGINT)
+            watching.communicate()
+    assert watching.returncode == 130
+
+
+def test_a_snapshot_gives_the_live_plans(cluster, tmp_path):
+    live.holder("wide", 0.6, name="null")
+    live.holder("rack1", 1, name=MARKUP)
+    live.ready_group([{"CPU": 3.5, "ssd": 1}], "mate", name="[a, b]: no")
+    (tmp_path / "cluster.yaml").write_text(live.muster(cluster, "snapshot").stdout, encoding="utf-8")
+    saved, now = gm.load_cluster(tmp_path / "cluster.yaml"), gm.snapshot()
+    assert sorted(saved.nodes, key=repr) == sorted(now.nodes, key=repr)
+    roles = [{"ranks": 4, "segment": 2, "ranks_per_node": 2}, {"ranks": 8, "gpu": 0.4}, {"ranks": 13}]
+    for role, verdict in zip(roles, ["busy", "fits", "never"], strict=True):
+        plan = gm.plan(gm.Role(**role), saved)
+        try:
+            with gm.place(gm.Role(**role), timeout=0) as placement:
+                assert placement.plan == plan
+        except gm.PlacementError as refusal:
+            assert refusal.plan.causes == plan.causes
+        assert plan.verdict == verdict
+
+
+@pytest.mark.parametrize("command", ["why", "status", "snapshot"])
+def test_an_unreachable_cluster_is_exit_3(command):
+    with live.closed_port() as address:
+        done = subprocess.run(
+            [sys.executable, "-m", "gpumuster", command, "--json", "--address", address], capture_output=True
+        )
+    assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (3, "cluster")
+
+
+@pytest.mark.parametrize("flags", [["--watch", "soon"], ["--html", "/no/such/folder/x.html"], ["--nodes", "n[2-"]])
+def test_bad_flags_are_told_before_connecting(flags, capsys):
+    assert main(["status", *flags]) == 2
+    assert flags[0] in capsys.readouterr().err
