@@ -29,7 +29,7 @@ _FIELDS = {
     "env": ("NAME=VALUE", "a variable for each rank"),
     "visible": ("WHICH", "the GPUs that a rank sees: `role` (default) or `own`"),
 }
-_GANG_FIELDS = ("name", "exclusive", "exclude_nodes")
+_GANG_FIELDS = ("name", "exclusive", "exclude_nodes", "priority")
 
 
 def flag_for(field: str) -> str:
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--stack", action="store_true", default=None, help="let ranks share a GPU")
     flags.add_argument("--exclusive", action="store_true", default=None, help="take only untouched GPUs, whole")
     flags.add_argument("--exclude-nodes", metavar="HOSTLIST", help="keep off these nodes")
+    flags.add_argument("--priority", metavar="N", help="waiting gangs with a higher one go first (default 0)")
     flags.add_argument("--name", help="the gang's name")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from gpumuster.cli.terminal import Terminal, columns
@@ -31,7 +32,25 @@ def prepare_log_dir(folder: Path, gang: Gang) -> None:
 
 
 def log_file(folder: Path, key: RankKey) -> Path:
-    return folder / f"{key[0].replace('%', '%25').replace('/', '%2F')}-{key[1]}.log"
+    return folder / f"{_file_name(key[0])}-{key[1]}.log"
+
+
+def _file_name(role: str) -> str:
+    return role.replace("%", "%25").replace("/", "%2F")
+
+
+def keep_dumps(folder: Path, restart: int, dumps: Mapping[RankKey, Mapping[str, bytes]]) -> list[Path]:
+    """Write each rank's dumps, given by backend, and return the roles' folders. Raises OSError."""
+    folders = {role: folder / "dumps" / f"{_file_name(role)}-{restart}" for role, _ in dumps}
+    for each in folders.values():
+        each.mkdir(parents=True, exist_ok=True)
+        # One that is left from an earlier run would make its rank seem to lag.
+        for stale in each.glob("*_rank_*"):
+            stale.unlink()
+    for (role, rank), by_backend in dumps.items():
+        for backend, data in by_backend.items():
+            (folders[role] / f"{backend}_rank_{rank}").write_bytes(data)
+    return list(folders.values())
 
 
 class RankOutput:

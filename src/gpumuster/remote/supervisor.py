@@ -2,7 +2,8 @@
 
 It runs as `python -c SOURCE LIFELINE REPORT`, with two pipes. On the lifeline come one line of JSON, the
 rank, and later perhaps a byte that asks for a stop. On the report goes one line of JSON, how the rank
-ended; the pipe closes once nothing of the rank is left.
+ended; the pipe closes once nothing of the rank is left. The rank's folder is removed after the stop, so that
+its dumps can be fetched until then.
 """
 
 import contextlib
@@ -10,10 +11,12 @@ import ctypes
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Seconds from SIGTERM to SIGKILL. A launcher that vanished has lost the GPUs already, so there is less.
@@ -39,6 +42,19 @@ def main() -> None:
         line += chunk
     # A request to stop cannot be in this line: it is sent only after the answer below.
     spec = json.loads(line)
+    try:
+        _run(spec, lifeline, report, wakeup)
+    finally:
+        if spec["folder"]:
+            for descriptor in (1, 2):
+                os.close(descriptor)
+            if not select.select([lifeline], [], [], 0)[0]:
+                os.close(report)
+                select.select([lifeline], [], [])
+            shutil.rmtree(spec["folder"], ignore_errors=True)
+
+
+def _run(spec: dict[str, Any], lifeline: int, report: int, wakeup: int) -> None:
     try:
         rank = subprocess.Popen(spec["argv"], env=spec["env"], start_new_session=True)
     except OSError as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import inspect
 import logging
 import re
@@ -12,15 +14,15 @@ from itertools import groupby
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from gpumuster.model import hostlists, words
 from gpumuster.model.errors import ClusterError
 from gpumuster.model.gang import Gang
-from gpumuster.remote import launcher, supervisor
+from gpumuster.remote import launcher, onlooker, recorder, supervisor
 from gpumuster.runtime import probes
-from gpumuster.runtime.placement import Placement, Rank, thread_binder, variables
+from gpumuster.runtime.placement import Placement, thread_binder, variables
 
 logger = logging.getLogger("gpumuster")
 
@@ -37,45 +39,100 @@ _REPORT_STARTUP_EVERY = 30
 @dataclass
 class Result:
     statuses: dict[RankKey, int] = field(default_factory=dict)
-    failed: Rank | None = None  # the first rank to fail
+    failures: list[RankKey] = field(default_factory=list)  # the first to fail comes first
+    finished: list[RankKey] = field(default_factory=list)  # those that succeeded before any stop
+    lost: dict[str, str] = field(default_factory=dict)  # nodes whose launcher is gone, and how that showed
+    silent: list[str] = field(default_factory=list)  # nodes that did not confirm the stop
 
     @property
     def status(self) -> int:
-        return 0 if self.failed is None else self.statuses[self.failed.role, self.failed.rank]
+        return self.statuses[self.failures[0]] if self.failures else 0
 
 
 class Launch:
-    """One launcher actor on each node. They live in the placement's group, so they end with it."""
+    """One launcher actor on each node. They live in the placement's group, so they end with it.
+
+    Leaving the `with` block stops the ranks. On Ctrl-C or an error they still get SIGTERM and their last words.
+    """
 
     def __init__(self, gang: Gang, placement: Placement, sink: Sink, tick: Callable[[], None]) -> None:
+        self.result = Result()
         self._gang = gang
         self._placement = placement
         self._sink = sink
         self._tick = tick
         self._ranks = {(rank.role, rank.rank): rank for ranks in placement.values() for rank in ranks}
         self._actors: dict[str, Any] = {}
+        self._running: set[str] = set()
         self._polls: dict[Any, str] = {}
-        self._result = Result()
-        self._failures: list[tuple[float, RankKey]] = []
+        self._pids: dict[RankKey, int] = {}
+        self._folders: dict[RankKey, str | None] = {}
+        self._failed_at: dict[RankKey, float] = {}
         self._stop_at: float | None = None
         # If every role is a service, none is ended for the others' sake.
         essential = {key for key in self._ranks if not gang.roles[key[0]].service}
         self._awaited = essential or set(self._ranks)
 
-    def run(
+    def __enter__(self) -> Launch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_at = time.monotonic()
+        self.follow(_STOP_SECONDS)
+        self.result.silent = list(self._polls.values())
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.result.failures or self.result.lost or not self._awaited)
+
+    def start(
         self, commands: Mapping[str, Sequence[str]], runtime_env: Mapping[str, Any], env: Mapping[str, str]
-    ) -> Result:
-        """Return once nothing of any rank is left. Raises ClusterError if a node's launcher is lost."""
+    ) -> None:
+        """Raises ClusterError if a node cannot run ranks. One that is lost shows in the result."""
         specs = self._specs(commands, env)
         self._start_launchers(runtime_env)
-        try:
-            self._call_all("start", specs)
-            self._follow()
-        finally:
-            self._wind_down()
-        if self._failures:
-            self._result.failed = self._ranks[min(self._failures)[1]]
-        return self._result
+        if not self.result.lost:
+            self._running = set(self._actors)
+            for folders in self._call_all("start", specs):
+                self._folders |= folders
+
+    def follow(self, seconds: float) -> None:
+        """Pass output on for this long, or until the ranks are to be stopped; after that, until they are gone."""
+        for node in self._running.difference(self._polls.values()):
+            self._poll(node)
+        deadline = time.monotonic() + seconds
+        while self._polls:
+            ray.wait(list(self._polls), timeout=_POLL_SECONDS)
+            for call in ray.wait(list(self._polls), num_returns=len(self._polls), timeout=0)[0]:
+                self._receive(call)
+            self._tick()
+            if time.monotonic() >= deadline or (self._stop_at is None and self.is_ending):
+                return
+
+    def by_node(self) -> dict[str, list[onlooker.Rank]]:
+        nodes: dict[str, list[onlooker.Rank]] = {}
+        for key, rank in self._ranks.items():
+            whereabouts = {"gpus": rank.gpus, "pid": self._pids.get(key), "folder": self._folders.get(key)}
+            nodes.setdefault(rank.node, []).append({"role": rank.role, "rank": rank.rank, **whereabouts})
+        return nodes
+
+    def ask(
+        self, function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]], seconds: float
+    ) -> dict[str, Any]:
+        """Run a function on these nodes, and return the answers that come in time. Output flows meanwhile."""
+        calls = {self._actors[node].call.remote(function, *given): node for node, given in arguments.items()}
+        deadline, answers = time.monotonic() + seconds, {}
+        while calls and time.monotonic() < deadline:
+            for call in ray.wait(list(calls), num_returns=len(calls), timeout=2 * _POLL_SECONDS)[0]:
+                node = calls.pop(call)
+                try:
+                    answers[node] = self._answer(call, node)
+                except _Lost:
+                    continue
+                except ClusterError as error:
+                    logger.warning("%s", error)
+            self.follow(0)
+        return answers
 
     def _specs(self, commands: Mapping[str, Sequence[str]], env: Mapping[str, str]) -> dict[str, list[dict[str, Any]]]:
         specs: dict[str, list[dict[str, Any]]] = {}
@@ -100,83 +157,81 @@ class Launch:
         probes.ship_by_value(launcher)
         env_vars = {**(runtime_env.get("env_vars") or {}), launcher.KEEP_VISIBLE_DEVICES: "0"}
         actor = ray.remote(num_cpus=0, runtime_env={**runtime_env, "env_vars": env_vars})(launcher.Launcher)
-        source = inspect.getsource(supervisor)
+        sources = inspect.getsource(supervisor), inspect.getsource(recorder)
         for node, rank in {rank.node: rank for rank in self._ranks.values()}.items():
             inside = PlacementGroupSchedulingStrategy(rank.placement_group, rank.bundle_index)
-            self._actors[node] = actor.options(scheduling_strategy=inside).remote(source)
+            self._actors[node] = actor.options(scheduling_strategy=inside).remote(*sources)
         # No rank starts before every node is able to, so that a slow one cannot time a rendezvous out.
         self._call_all("ready", None)
 
-    def _call_all(self, method: str, arguments: Mapping[str, Any] | None) -> None:
+    def _call_all(self, method: str, arguments: Mapping[str, Any] | None) -> list[Any]:
         calls = {
             getattr(actor, method).remote(*([arguments[node]] if arguments else [])): node
             for node, actor in self._actors.items()
         }
         started = reported = time.monotonic()
+        answers = []
         while calls:
             for call in ray.wait(list(calls), num_returns=len(calls), timeout=1)[0]:
-                _answer(call, calls.pop(call))
+                with contextlib.suppress(_Lost):
+                    answers.append(self._answer(call, calls.pop(call)))
             if calls and time.monotonic() > reported + _REPORT_STARTUP_EVERY:
                 reported = time.monotonic()
                 waited, nodes = words.duration(reported - started), hostlists.abridge(calls.values())
                 logger.warning("Waited %s for a worker on %s; Ray may be building its runtime_env.", waited, nodes)
+        return answers
 
     def _poll(self, node: str) -> None:
         self._polls[self._actors[node].poll.remote(_POLL_SECONDS, self._stop_at is not None)] = node
 
-    def _follow(self) -> None:
-        for node in self._actors.keys() - self._polls.values():
-            self._poll(node)
-        while self._polls and (self._stop_at is None or time.monotonic() < self._stop_at + _STOP_SECONDS):
-            ray.wait(list(self._polls), timeout=_POLL_SECONDS)
-            for call in ray.wait(list(self._polls), num_returns=len(self._polls), timeout=0)[0]:
-                self._receive(call)
-            self._tick()
-
     def _receive(self, call: Any) -> None:
         node = self._polls.pop(call)
+        self._running.discard(node)
         try:
-            events, is_over = _answer(call, node)
-        except ClusterError:
-            del self._actors[node]
-            if self._stop_at is None:
-                raise
+            events, is_over = self._answer(call, node)
+        except _Lost:
             return
+        if not is_over:
+            self._running.add(node)
+            self._poll(node)
         for key, kind, data in events:
             self._handle(key, kind, data)
-        if self._stop_at is None and (self._failures or not self._awaited):
-            self._stop_at = time.monotonic()
-        if is_over:
-            del self._actors[node]
-        else:
-            self._poll(node)
 
     def _handle(self, key: RankKey, kind: str, data: Any) -> None:
         if kind == "exit":
             status, ended_at, was_stopped = data
-            self._result.statuses[key] = status
+            self.result.statuses[key] = status
             # A service that fails while it is being wound down has done its work.
             if status and not was_stopped and self._awaited:
-                self._failures.append((ended_at, key))
+                self._failed_at[key] = ended_at
+                bisect.insort(self.result.failures, key, key=self._failed_at.__getitem__)
+            elif not status and not was_stopped:
+                self.result.finished.append(key)
             self._awaited.discard(key)
+        elif kind == "pid":
+            self._pids[key] = data
         elif kind != "gone":
             self._sink(key, kind, data)
-        elif key not in self._result.statuses and self._stop_at is None:
-            raise ClusterError(f"the supervisor of {key[0]} rank {key[1]} on {self._ranks[key].node} was killed")
+        elif key not in self.result.statuses and self._stop_at is None:
+            node = self._ranks[key].node
+            self.result.lost.setdefault(node, f"the supervisor of {key[0]} rank {key[1]} on {node} was killed")
 
-    def _wind_down(self) -> None:
-        """On Ctrl-C or an error, ranks still get their SIGTERM and their last words."""
-        if self._stop_at is None:
-            self._stop_at = time.monotonic()
-        self._follow()
+    def _answer(self, call: Any, node: str) -> Any:
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            raise ClusterError(f"could not run ranks on {node}: {error.cause}") from None
+        except RayError as error:
+            # Ray's message has the actor's ids between its first line and the reason.
+            reason = " ".join(re.sub(r"(?m)^\t\w+: .*", "", str(error)).split())
+            if isinstance(error, RuntimeEnvSetupError):
+                raise ClusterError(f"could not run ranks on {node}: {reason}") from None
+            # A node whose work is done is no loss.
+            here = [key for key, rank in self._ranks.items() if rank.node == node]
+            if self._awaited and any(self.result.statuses.get(key) != 0 for key in here):
+                self.result.lost.setdefault(node, f"lost the ranks on {node}: {reason}")
+            raise _Lost from None
 
 
-def _answer(call: Any, node: str) -> Any:
-    try:
-        return ray.get(call)
-    except RayTaskError as error:
-        raise ClusterError(f"could not run ranks on {node}: {error.cause}") from None
-    except RayError as error:
-        # Ray's message has the actor's ids between its first line and the reason.
-        reason = " ".join(re.sub(r"(?m)^\t\w+: .*", "", str(error)).split())
-        raise ClusterError(f"lost the ranks on {node}: {reason}") from None
+class _Lost(Exception):
+    """A node's launcher is gone."""

@@ -1,0 +1,1 @@
+"""Finding the rank behind a hang: readers of evidence, and one diagnosis over all of it."""

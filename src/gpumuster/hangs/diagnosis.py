@@ -1,0 +1,80 @@
+"""The answer to "why does my job hang"."""
+
+from typing import Any, Literal
+
+import attrs
+
+Verdict = Literal[
+    "healthy",
+    "no_communicators",
+    "inconclusive",
+    "no_progress_no_culprit",
+    "rank_behind",
+    "rank_ahead",
+    "different_collective",
+    "different_arguments",
+    "left_communicator",
+    "unresponsive",
+    "dead",
+    "errors",
+    "exception",
+]
+
+
+@attrs.frozen(kw_only=True)
+class Blamed:
+    """A culprit or a suspect. `rank` is its rank in the job, and what the evidence does not tell is None."""
+
+    rank: int | None
+    host: str | None
+    pid: int | None
+    gpu: int | None
+    reason: str
+    role: str | None = None
+    node: str | None = None
+    stack: tuple[str, ...] = ()  # innermost call first
+
+
+@attrs.frozen(kw_only=True)
+class ErrorCount:
+    """The ranks of one communicator that hold one NCCL result code. `ranks` has those whose job rank is known."""
+
+    code: int | None
+    name: str
+    count: int
+    ranks: tuple[int, ...]
+    communicator: str
+
+
+@attrs.frozen(kw_only=True)
+class Skipped:
+    """A source that could not be used."""
+
+    file: str
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Diagnosis:
+    """Who is to blame, and why. `unnamed` counts culprits that the evidence does not identify."""
+
+    verdict: Verdict
+    summary: str
+    culprits: tuple[Blamed, ...] = ()
+    unnamed: int = 0
+    suspects: tuple[Blamed, ...] = ()
+    shared: dict[str, str] = attrs.field(factory=dict)  # the `node` or `nvlink_domain` that holds all culprits
+    advice: str = ""
+    errors: tuple[ErrorCount, ...] = ()
+    evidence: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the document that `muster hang --json` prints."""
+        return {"version": 1, **_listed(attrs.asdict(self))}
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _listed(item) for key, item in value.items()}
+    return list(map(_listed, value)) if isinstance(value, tuple | list) else value

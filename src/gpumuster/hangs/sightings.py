@@ -1,0 +1,125 @@
+"""What a look at a running job's ranks shows: who they are, their dumps, their stacks and their state."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gpumuster.hangs import dump_findings
+from gpumuster.hangs.case import Case, Finding, Unreadable, Wait, Weight
+from gpumuster.hangs.diagnosis import Skipped
+from gpumuster.hangs.dumps import Dump
+from gpumuster.hangs.evidence import read_pickle
+from gpumuster.hangs.processes import Process
+from gpumuster.hangs.ras_report import Report
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_IN_A_CALL = re.compile(r"torch/distributed/(distributed_c10d|rendezvous)\.py")
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """One rank, as seen from its node."""
+
+    role: str
+    rank: int
+    node: str
+    address: str
+    gpus: Sequence[int]
+    pid: int | None
+    pids: Sequence[int] = ()  # with its children
+    addresses: Sequence[str] = ()  # on which they listen
+    ras: Mapping[str, Any] | None = None
+    dumps: Mapping[str, bytes] | None = None  # by backend
+    stack: str = ""
+    is_mute: bool = False
+    is_stopped: bool = False
+
+    @cached_property
+    def process(self) -> Process:
+        gpu = self.gpus[0] if len(self.gpus) == 1 else None
+        return Process(self.rank, self.address, self.pid, gpu, self.role, self.node)
+
+    @cached_property
+    def frames(self) -> tuple[str, ...]:
+        return tuple(f"{file}:{line} in {name}" for file, line, name in _FRAME.findall(self.stack))
+
+    @property
+    def is_in_setup(self) -> bool:
+        return any(frame.endswith(" in init_process_group") for frame in self.frames)
+
+
+class Roster:
+    """Tells which processes of a RAS report are the job's."""
+
+    def __init__(self, sightings: Iterable[Sighting]) -> None:
+        self._by_pid: dict[int | None, list[Sighting]] = {}
+        for sighting in sightings:
+            self._by_pid.setdefault(sighting.pid, []).insert(0, sighting)
+            for pid in set(sighting.pids) - {sighting.pid}:
+                self._by_pid.setdefault(pid, []).append(sighting)
+
+    def _at(self, process: Process) -> Sighting | None:
+        alike = self._by_pid.get(process.pid, ())
+        return next((each for each in alike if process.host in (each.address, *each.addresses)), None)
+
+    def owns(self, report: Report) -> bool:
+        processes = report.processes
+        return any(map(self._at, processes)) or (
+            bool(processes) and all(each.pid in self._by_pid for each in processes)
+        )
+
+    def introduce(self, case: Case, report: Report) -> None:
+        for process in {*report.processes, *report.silent, *report.dead}:
+            alike = self._by_pid.get(process.pid, ())
+            # NCCL may use another network than Ray. Without an address in common, only a pid that is unique will do.
+            if sighting := self._at(process) or (alike[0] if len(alike) == 1 and alike[0].ras else None):
+                case.directory.add(sighting.process._replace(host=process.host, pid=process.pid, gpu=None))
+
+
+def introduce(case: Case, sightings: Iterable[Sighting]) -> None:
+    for sighting in sightings:
+        case.directory.add(sighting.process._replace(gpu=None))
+        case.directory.add(sighting.process._replace(pid=None))
+        if sighting.frames:
+            case.stacks[sighting.process] = sighting.frames
+
+
+def has_moved(earlier: Iterable[Sighting], later: Iterable[Sighting]) -> bool:
+    before = {each.process: each.dumps for each in earlier if each.dumps}
+    return any(each.dumps and before.get(each.process, each.dumps) != each.dumps for each in later)
+
+
+def examine(case: Case, sightings: Sequence[Sighting], *, is_still: bool) -> None:
+    """The ranks are of one role. `is_still` says that they are known to have made no progress for a while."""
+    role = sightings[0].role
+    if stopped := {each.process: "it is stopped, as by SIGSTOP" for each in sightings if each.is_stopped}:
+        case.findings.append(Finding(Weight.LOST, "unresponsive", stopped))
+    if dumps := _dumps(case, sightings):
+        mute = {each.rank for each in sightings if each.is_mute}
+        dump_findings.examine(case, dumps, role=role, lasts=is_still, mute=mute)
+    inside = [each for each in sightings if each.frames and _IN_A_CALL.search(each.frames[0])]
+    case.blocked.update(each.process for each in inside)
+    if not is_still:
+        return
+    case.impressions.add("no_progress_no_culprit")
+    outside = [each.process for each in sightings if inside and each.process not in case.blocked]
+    if outside and all(each.is_in_setup for each in inside) and all(each.frames for each in sightings):
+        waiters = [each.process for each in inside]
+        case.waits.append(Wait("init_process_group", waiters, outside, len(waiters), len(outside), lasts=True))
+    elif len(outside) <= len(inside):
+        case.suspect(outside, "others wait in torch.distributed, and its stack does not show that it does")
+
+
+def _dumps(case: Case, sightings: Iterable[Sighting]) -> list[Dump]:
+    found = []
+    for sighting in sightings:
+        own = []
+        for data in (sighting.dumps or {}).values():
+            try:
+                own.append(read_pickle(data, sighting.rank))
+            except Unreadable as error:
+                case.skipped.append(Skipped(file=f"the dump of {sighting.process}", reason=str(error)))
+        found += [dump for dump in own if dump.entries] or [dump for dump in own if dump.members][:1]
+    return found

@@ -1,0 +1,124 @@
+"""Gathering the evidence of a running gang from its nodes, and diagnosing it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpumuster.hangs import log_findings, ras_client, ras_findings, sightings
+from gpumuster.hangs.case import Case, Finding, Weight
+from gpumuster.hangs.conclusion import conclude
+from gpumuster.hangs.diagnosis import Diagnosis
+from gpumuster.hangs.logs import Log
+from gpumuster.hangs.processes import Process
+from gpumuster.hangs.sampling import Sampler, risk
+from gpumuster.hangs.sightings import Roster, Sighting
+from gpumuster.model.cluster import Node
+from gpumuster.remote import onlooker
+from gpumuster.runtime import probes
+from gpumuster.runtime.launch import Result
+
+# Runs a function on each of these nodes, with that node's arguments, and returns the answers that come in time.
+Ask = Callable[[Callable[..., Any], Mapping[str, Sequence[Any]], float], dict[str, Any]]
+
+_ANSWER_SECONDS = 5
+_NODE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node, and the gang's ranks on it."""
+
+    node: Node
+    address: str
+    ranks: Sequence[onlooker.Rank]
+
+
+class Inquest:
+    def __init__(self, sites: Mapping[str, Site], ask: Ask) -> None:
+        probes.ship_by_value(onlooker)
+        probes.ship_by_value(ras_client)
+        self.seen: list[Sighting] = []
+        self._sites = sites
+        self._ask = ask
+        self._silent: set[str] = set()
+        self._samplers: dict[str, Sampler] = {}
+        self._has_moved: bool | None = None  # unknown before a second look
+
+    def idle_seconds(self) -> float:
+        arguments = {name: [site.ranks] for name, site in self._sites.items()}
+        return min(self._ask(onlooker.idle_seconds, arguments, _NODE_SECONDS).values(), default=float("inf"))
+
+    def look(self, *, with_stacks: bool, without: Iterable[str] = ()) -> None:
+        """Have the ranks write their dumps, on all nodes but those that are known to be lost."""
+        arguments = {name: [site.ranks, _ANSWER_SECONDS, with_stacks] for name, site in self._sites.items()}
+        for name in without:
+            del arguments[name]
+        answers = self._ask(onlooker.look, arguments, _NODE_SECONDS)
+        self._silent = arguments.keys() - answers.keys()
+        earlier, self.seen = self.seen, []
+        for name, site in self._sites.items():
+            for entry in answers.get(name, site.ranks):
+                facts = {key: value for key, value in entry.items() if key != "folder"}
+                self.seen.append(Sighting(**{**facts, "node": name, "address": site.address}))
+        if any(each.dumps for each in earlier):
+            self._has_moved = sightings.has_moved(earlier, self.seen)
+
+    def ask_ras(self, *, force: bool) -> bool:
+        """Take one snapshot for each role that has a RAS port. Return whether another is worth taking."""
+        if any(each.is_in_setup for each in self.seen) and not force:
+            return False  # that is when a query is most likely to crash NCCL
+        # A port that no other job listens on comes first.
+        servers = [each for each in self.seen if each.ras and not each.is_stopped]
+        for server in sorted(servers, key=lambda each: bool(each.ras and each.ras["is_shared"])):
+            if server.role not in self._samplers and server.ras:
+                self._samplers[server.role] = self._sampler(server, server.ras, force=force)
+        for sampler in self._samplers.values():
+            sampler.sample()
+        return any(not sampler.problem for sampler in self._samplers.values())
+
+    def _sampler(self, server: Sighting, ras: Mapping[str, Any], *, force: bool) -> Sampler:
+        query = functools.partial(ras_client.attempt, ras["host"], ras["port"], force=force)
+
+        def ask() -> str:
+            answers = self._ask(query, {server.node: []}, _NODE_SECONDS)
+            return ras_client.unwrap(answers.get(server.node, ("unanswered", "its node did not answer")))
+
+        own = Roster(each for each in self.seen if each.role == server.role)
+        alone = {each.role for each in self.seen if each.node == server.node and each.ras} == {server.role}
+        is_ours = None if alone and not ras["is_shared"] else own.owns
+        sampler = Sampler(f"RAS of {server.role} on {server.node}", ask, force=force, is_ours=is_ours)
+        if ras["version"] and ras_client.can_crash(ras["version"]) and not force:
+            sampler.problem = risk(ras["version"])
+        return sampler
+
+    def diagnose(self, *, is_still: bool = False, logs: Iterable[Log] = (), result: Result | None = None) -> Diagnosis:
+        """`is_still` says that the ranks had made no progress before the looks, and `result` who has ended."""
+        result = result or Result()
+        case, roster, lost = Case(), Roster(self.seen), result.lost
+        case.finished = {Process(rank, role=role) for role, rank in result.finished}
+        sightings.introduce(case, self.seen)
+        for role, sampler in self._samplers.items():
+            sampler.remark(case)
+            if sampler.reports:
+                roster.introduce(case, sampler.reports[-1])
+                ras_findings.examine(case, sampler.reports, role)
+        case.has_moved |= bool(self._has_moved)
+        is_still = (is_still or self._has_moved is not None) and not case.has_moved
+        for role in dict.fromkeys(each.role for each in self.seen):
+            sightings.examine(case, [each for each in self.seen if each.role == role], is_still=is_still)
+        if self._has_moved:
+            case.evidence.append("Collectives were started or finished between the looks.")
+            case.waits = [wait for wait in case.waits if wait.lasts]
+        for log in logs:
+            log_findings.examine(case, log, is_complete=True)
+        if dead := {
+            each.process: "its node, or Ray's worker there, is lost" for each in self.seen if each.node in lost
+        }:
+            case.findings.append(Finding(Weight.LOST_NODE, "dead", dead))
+        case.suspect([each.process for each in self.seen if each.node in self._silent], "its node does not answer")
+        if not any(each.dumps or each.ras for each in self.seen):
+            case.evidence.append("No rank has a flight-recorder dump or a RAS port, so no collective can be seen.")
+        return conclude(case, [site.node for site in self._sites.values()])

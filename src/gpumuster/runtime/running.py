@@ -1,0 +1,89 @@
+"""Finding a running gang by its name, and diagnosing it through tasks on its nodes."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from gpumuster.hangs.diagnosis import Diagnosis, Skipped
+from gpumuster.model import words
+from gpumuster.model.cluster import Cluster
+from gpumuster.model.errors import ClusterError, InputError
+from gpumuster.remote import onlooker
+from gpumuster.runtime import notes, private, probes
+from gpumuster.runtime.inquest import Inquest, Site
+from gpumuster.runtime.observe import Observer
+
+# A node's first task waits for a worker to start.
+_STARTUP_SECONDS = 60
+# What follows the id tells a gang's groups apart.
+_UNIQUE = re.compile(rf"{notes.GROUP_PREFIX}.*:[0-9a-f]{{8}}(?=:|$)")
+
+
+def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topology: Cluster | None) -> Diagnosis:
+    """Raises InputError if no one gang has this name, and ClusterError if none of its ranks is found."""
+    groups = _groups_of(name)
+    used = {bundle.node_id for group in groups for bundle in group.bundles}
+    nodes = {live.node.name: live for live in Observer(topology).look().nodes if live.id in used}
+    task = ray.remote(num_cpus=0, max_retries=0)(lambda function, *arguments: function(*arguments))
+
+    def ask(function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]], seconds: float) -> dict[str, Any]:
+        calls = {
+            node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[node].id, soft=False)).remote(
+                function, *given
+            )
+            for node, given in arguments.items()
+        }
+        return probes._gather(calls, time.monotonic() + seconds)
+
+    probes.ship_by_value(onlooker)
+    found = ask(onlooker.find_ranks, {node: [groups[0].job_id] for node in nodes}, _STARTUP_SECONDS)
+    sites = {}
+    for node, ranks in found.items():
+        live, slots = nodes[node], _slots(groups, nodes[node].id)
+        held = {gpu for slot, gpu in enumerate(live.node.devices) if slots is None or slot in slots}
+        # One driver may have several gangs on the node.
+        sites[node] = Site(live.node, live.address, [rank for rank in ranks if held.issuperset(rank["gpus"])])
+    if not any(site.ranks for site in sites.values()):
+        raise ClusterError(f"{name} holds its GPUs, but no process with a rank's variables was found on its nodes")
+    inquest = Inquest(sites, ask)
+    for sample in range(samples):
+        time.sleep(interval if sample else 0)
+        inquest.look(with_stacks=True)
+        inquest.ask_ras(force=force)
+    diagnosis = inquest.diagnose()
+    silent = [Skipped(file=f"node {node}", reason="it did not answer") for node in nodes if node not in found]
+    return attrs.evolve(diagnosis, skipped=(*diagnosis.skipped, *silent))
+
+
+def _groups_of(name: str) -> list[private.Group]:
+    gangs: dict[str, list[private.Group]] = {}
+    for group in private.groups():
+        if (unique := _UNIQUE.match(group.name)) and any(bundle.node_id for bundle in group.bundles):
+            gangs.setdefault(unique[0], []).append(group)
+    names = {unique: unique.removeprefix(notes.GROUP_PREFIX).rpartition(":")[0] for unique in gangs}
+    matches = [unique for unique in gangs if name in (unique, names[unique])]
+    if len(matches) > 1:
+        raise InputError(f"{len(matches)} gangs are called {name!r}; give one of {', '.join(matches)}", "--job")
+    if not matches:
+        known = sorted(set(names.values()))
+        hint = words.did_you_mean(name, known) or (f"; there are {words.some(known)}" if known else "")
+        raise InputError(f"no running gang is called {name!r}{hint}", "--job")
+    return gangs[matches[0]]
+
+
+def _slots(groups: Sequence[private.Group], node_id: str) -> set[int] | None:
+    """Return the gang's GPUs on the node, or None if a note is missing."""
+    slots: set[int] = set()
+    for group in groups:
+        if indices := [bundle.index for bundle in group.bundles if bundle.node_id == node_id]:
+            if (note := notes.read(group)) is None:
+                return None
+            slots.update(slot for index in indices for slot in note.slots[index])
+    return slots
