@@ -1,4 +1,4 @@
-"""A job that hangs: at its fourth step, rank 1 never gets its batch. Run it with `--hang-after 5s`."""
+"""A job that hangs: at its fourth step, rank 1 never gets its batch. Run it with `--hang-after 15s`."""
 
 import time
 

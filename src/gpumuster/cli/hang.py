@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _FINE = ("healthy", "no_communicators")
 _MOST_CULPRITS = 8
 _MOST_ROWS = 12
-_MOST_STACKS = 4
+_MOST_SECTIONS = 4
 _MOST_FRAMES = 12
 
 
@@ -126,7 +126,7 @@ def _stacks(blamed: Sequence[Blamed]) -> dict[str, list[str]]:
             alike.setdefault(each.stack, []).append(_process(each))
     return {
         f"Stack of {listed(processes)}, innermost first": _rows([[frame] for frame in stack], most=_MOST_FRAMES)
-        for stack, processes in list(alike.items())[:_MOST_STACKS]
+        for stack, processes in list(alike.items())[:_MOST_SECTIONS]
     }
 
 
@@ -141,8 +141,8 @@ def _errors(diagnosis: Diagnosis) -> dict[str, list[str]]:
         totals[error.communicator] = totals.get(error.communicator, 0) + error.count
     shown = {
         f"{words.counted(totals[name], 'error')} in communicator {name}": table(rows[name])
-        for name in list(rows)[:_MOST_STACKS]
+        for name in list(rows)[:_MOST_SECTIONS]
     }
-    if len(rows) > _MOST_STACKS:
-        shown[f"Errors in {words.counted(len(rows) - _MOST_STACKS, 'more communicator')}"] = ["  --json lists all"]
+    if len(rows) > _MOST_SECTIONS:
+        shown[f"Errors in {words.counted(len(rows) - _MOST_SECTIONS, 'more communicator')}"] = ["  --json lists all"]
     return shown

@@ -9,11 +9,11 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpumuster.cli import cluster_flags, job_flags
-from gpumuster.cli.hang import show_diagnosis
-from gpumuster.cli.rank_output import RankOutput, keep_dumps, log_file, prepare_log_dir
+from gpumuster.cli.attempt import Attempt, Runner
+from gpumuster.cli.rank_output import RankOutput, prepare_log_dir
 from gpumuster.cli.render import show_plan
 from gpumuster.cli.restarts import Avoidance
 from gpumuster.cli.terminal import Terminal, print_json
@@ -23,13 +23,6 @@ from gpumuster.model.cluster import Cluster
 from gpumuster.model.errors import ClusterError, InputError
 from gpumuster.model.gang import Gang
 from gpumuster.runtime.loopback import keep_ray_on_loopback
-
-if TYPE_CHECKING:
-    from gpumuster.hangs.diagnosis import Diagnosis
-    from gpumuster.model.plan import Plan
-    from gpumuster.runtime.launch import Result
-    from gpumuster.runtime.placement import Placement
-    from gpumuster.runtime.watch import Watch
 
 # As with `docker run` and `timeout`, so that it is not taken for a rank's own status.
 OWN_FAILURE = 125
@@ -68,9 +61,7 @@ class _Request:
     topology: Cluster | None
     timeout: float | None
     log_every: float
-    log_dir: Path | None
     hang_after: float | None
-    end_on_hang: bool
     max_restarts: int
 
     @classmethod
@@ -92,11 +83,9 @@ class _Request:
             if arguments.wait_timeout is None
             else values.at("--wait-timeout", values.duration, arguments.wait_timeout),
             log_every=log_every,
-            log_dir=arguments.log_dir,
             hang_after=None
             if arguments.hang_after is None
             else values.at("--hang-after", values.positive_duration, arguments.hang_after),
-            end_on_hang=arguments.end_on_hang,
             max_restarts=values.at(
                 "--max-restarts", functools.partial(values.integer, least=0), arguments.max_restarts
             ),
@@ -125,28 +114,6 @@ def _working_dir(gang: Gang, arguments: argparse.Namespace) -> str:
     return folder
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """How one start of the gang ended."""
-
-    restarts: int
-    plan: Plan
-    result: Result
-    diagnosis: Diagnosis | None
-    was_hung: bool
-
-    @property
-    def status(self) -> int:
-        return OWN_FAILURE if self.was_hung or self.result.lost else self.result.status
-
-    @property
-    def nodes_at_fault(self) -> list[str]:
-        blamed = {each.node: None for each in self.diagnosis.culprits if each.node} if self.diagnosis else {}
-        # What fails on every node is no node's fault.
-        is_everywhere = len(blamed) > 1 and blamed.keys() >= {rank.node for rank in self.plan.ranks}
-        return [*self.result.lost, *self.result.silent, *(() if is_everywhere else blamed)]
-
-
 def main(arguments: argparse.Namespace) -> int:
     request = _Request.of(arguments)
     if arguments.log_dir:
@@ -161,36 +128,20 @@ def main(arguments: argparse.Namespace) -> int:
     result = attempt.result
     if result.lost:
         raise ClusterError(next(iter(result.lost.values())))
-    _complain(attempt, arguments.log_dir)
+    attempt.complain(arguments.log_dir)
+    status = OWN_FAILURE if attempt.was_hung else result.status
     if arguments.json:
         document = attempt.plan.to_dict()
         for entry in document["ranks"]:
             entry["status"] = result.statuses.get((entry["role"], entry["rank"]))
         failed = dict(zip(("role", "rank"), result.failures[0], strict=True)) if result.failures else None
         diagnosis = attempt.diagnosis and attempt.diagnosis.to_dict()
-        ending = {"status": attempt.status, "failed": failed, "restarts": attempt.restarts, "diagnosis": diagnosis}
+        ending = {"status": status, "failed": failed, "restarts": attempt.restarts, "diagnosis": diagnosis}
         print_json({**document, **ending})
-    return attempt.status
+    return status
 
 
-def _complain(attempt: _Attempt, log_dir: Path | None) -> None:
-    errors, result = Terminal(sys.stderr), attempt.result
-    if result.lost:
-        errors.complain(next(iter(result.lost.values())))
-    elif attempt.was_hung:
-        errors.complain("ended the job because it hung.")
-    elif result.failures:
-        rank = next(rank for rank in attempt.plan.ranks if (rank.role, rank.rank) == result.failures[0])
-        where = f"{rank.node}{' GPU ' + words.ranges(rank.gpus) if rank.gpus else ''}"
-        how = f"was killed by {_SIGNALS[result.status]}" if result.status in _SIGNALS else "failed"
-        log = f" Its log is {log_file(log_dir, result.failures[0])}." if log_dir else ""
-        errors.complain(f"{rank.role} rank {rank.rank} on {where} {how} (status {result.status}).{log}")
-
-
-_SIGNALS = {128 + number: number.name for number in signal.Signals}
-
-
-def _run(request: _Request, arguments: argparse.Namespace, received: list[int]) -> _Attempt:
+def _run(request: _Request, arguments: argparse.Namespace, received: list[int]) -> Attempt:
     # Late: Ray reads the loopback settings when it is imported, and bad input should not wait for that.
     from gpumuster.runtime import local
     from gpumuster.runtime.connect import connect
@@ -218,71 +169,22 @@ def _run(request: _Request, arguments: argparse.Namespace, received: list[int]) 
                 signal.signal(number, functools.partial(_interrupt, received))
         waiting = {"timeout": request.timeout, "fail_if_never": arguments.fail_if_never, "log_every": request.log_every}
         placing = functools.partial(place, topology=request.topology, **waiting)
+        runner = Runner(
+            gang, request.commands, for_ranks, env, output, arguments.log_dir, request.hang_after, arguments.end_on_hang
+        )
         avoidance, restarts = Avoidance(), 0
         while True:
             with avoidance.place(gang, placing) as placement:
                 show_plan(errors, gang, placement._view.cluster, placement.plan)
                 errors.print("")
-                attempt = _attempt(request, placement, output, (for_ranks, env), restarts)
-            if not attempt.status or restarts == request.max_restarts:
+                attempt = runner.run(placement, restarts)
+            if not attempt.has_failed or restarts == request.max_restarts:
                 return attempt
             restarts += 1
             avoidance.add(attempt.nodes_at_fault)
-            _complain(attempt, request.log_dir)
+            attempt.complain(arguments.log_dir)
             away = f", away from {hostlists.abridge(avoidance.nodes)}" if avoidance.nodes else ""
             errors.print(f"muster: restart {restarts} of {request.max_restarts}{away}")
-
-
-def _attempt(
-    request: _Request,
-    placement: Placement,
-    output: RankOutput,
-    environment: tuple[dict[str, Any], dict[str, str]],
-    restarts: int,
-) -> _Attempt:
-    """Run the ranks once. `environment` has their runtime_env and their variables."""
-    from gpumuster.runtime.launch import Launch
-    from gpumuster.runtime.watch import Watch
-
-    errors, watch = Terminal(sys.stderr), Watch(placement, request.hang_after)
-    (runtime_env, env), diagnosis, was_hung = environment, None, False
-
-    def sink(key: tuple[str, int], stream: str, data: bytes) -> None:
-        watch.hear(key, stream, data)
-        output.write(key, stream, data)
-
-    with Launch(request.gang, placement, sink, output.show_stale_lines) as launch:
-        launch.start(request.commands, runtime_env, {**env, **watch.env, "TORCHELASTIC_RESTART_COUNT": str(restarts)})
-        watch.begin()
-        while not (launch.is_ending or was_hung):
-            launch.follow(0)
-            if stall := watch.check(launch):
-                errors.complain(f"no rank has made progress for {words.duration(stall[0])}.")
-                diagnosis, was_hung = stall[1], request.end_on_hang
-                show_diagnosis(errors, diagnosis)
-                _keep(watch, request.log_dir, restarts, say=True)
-        has_failed = not was_hung and bool(launch.result.failures or launch.result.lost)
-        if has_failed or (request.log_dir and not was_hung):
-            watch.last_look(launch)
-    if has_failed:
-        diagnosis = watch.explain(launch)
-        # The line that follows says all there is to say of a lone rank.
-        if len(placement.plan.ranks) > 1:
-            show_diagnosis(errors, diagnosis)
-    if not was_hung:
-        _keep(watch, request.log_dir, restarts, say=has_failed)
-    return _Attempt(restarts, placement.plan, launch.result, diagnosis, was_hung)
-
-
-def _keep(watch: Watch, log_dir: Path | None, restarts: int, *, say: bool) -> None:
-    errors, dumps = Terminal(sys.stderr), {(each.role, each.rank): each.dumps for each in watch.seen if each.dumps}
-    try:
-        folders = keep_dumps(log_dir, restarts, dumps) if log_dir else []
-    except OSError as error:
-        errors.complain(f"cannot keep the flight-recorder dumps in {log_dir}: {error.strerror}")
-        return
-    if say and folders:
-        errors.print(words.printable(f"muster: the flight-recorder dumps are in {', '.join(map(str, folders))}"))
 
 
 def _interrupt(received: list[int], number: int, _: Any) -> None:

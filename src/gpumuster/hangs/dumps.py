@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -97,7 +98,7 @@ def read_dump(document: Mapping[str, Any], rank: int) -> Dump:
 
 
 def _as_text(ranks: object) -> str:
-    return ranks if isinstance(ranks, str) else json.dumps(ranks)
+    return sys.intern(ranks if isinstance(ranks, str) else json.dumps(ranks))
 
 
 def _entry(raw: Mapping[str, Any]) -> Entry:

@@ -176,10 +176,12 @@ class _Failures:
         is_named = process.rank is not None or process.host is not None or process.pid is not None
         reason = f"it raised {last[:200]}"
         if sizes := _SIZE_CHECK.search(last):
-            reason = f"a peer sent it {sizes[1]} bytes where it expected {sizes[2]}"
-            blamed = {process: reason} if is_named else {}
+            reason = f"it expected {sizes[2]} bytes from a peer that sent {sizes[1]}"
+            # Under `muster run` the dumps decide, since it may be the peer whose tensor is wrong.
+            blamed = {process: reason} if is_named and not self._is_complete else {}
+            case.suspect([process] if is_named else [], reason)
             case.findings.append(Finding(Weight.SIZE_CHECK, "different_arguments", blamed))
-            case.evidence.append("gloo notices a size mismatch on the side with the smaller tensor; dumps show both.")
+            case.evidence.append("gloo fails on the smaller tensor. If that size is right, the peer is at fault.")
         elif _SHARED_FAULT.search(last):
             _suspect_of_error(case, process, reason)
         elif _OWN_NCCL_ERROR.search(last) and is_named and "NCCL" in last and speaker in self._log.uncaught:
@@ -223,7 +225,7 @@ class _Failures:
 
     def _suspect_the_silent(self) -> None:
         log, case = self._log, self._case
-        case.evidence.append(f"Timed out or lost a peer, and so not to blame for it: {listed(self._victims)}.")
+        case.evidence.append(f"Timed out or lost a peer: {listed(self._victims)}.")
         case.impressions.add("no_progress_no_culprit")
         if log.is_deduplicated:
             case.impressions.add("inconclusive")

@@ -14,7 +14,8 @@ from gpumuster.hangs.evidence import read_pickle
 from gpumuster.hangs.processes import Process
 from gpumuster.hangs.ras_report import Report
 
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+# Where Ray has unpacked the working directory says nothing.
+_FRAME = re.compile(r'File "(?:.*/_ray_pkg_\w+/)?(.*)", line (\d+) in (.*)')
 _IN_A_CALL = re.compile(r"torch/distributed/(distributed_c10d|rendezvous)\.py")
 
 

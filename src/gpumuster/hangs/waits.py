@@ -36,7 +36,8 @@ def follow(case: Case) -> None:
     _blame_finished(case, edges)
     _describe(case, lasting or edges, held_up)
     if not lasting:
-        _suspect_the_last(case, edges, held_up, "; that may be ordinary skew")
+        if not any(finding.blamed for finding in case.findings):
+            _suspect_the_last(case, edges, held_up, "; that may be ordinary skew")
         if edges:
             case.impressions.add("inconclusive")
         return

@@ -1,4 +1,4 @@
-"""Looks at a job's ranks from their own node: their dumps, stacks and RAS port. It changes nothing in them."""
+"""Looks at a job's ranks from their own node: their dumps, stacks and RAS port."""
 
 import contextlib
 import os
@@ -79,10 +79,10 @@ def look(ranks: Sequence[Rank], seconds: float, with_stacks: bool) -> list[dict[
     A rank that has started a launcher of its own gives one entry for each process of that.
     """
     environments, listeners = _environments(), _listeners()
-    awaited = [path for rank in ranks if rank["folder"] for path in _ask(rank["folder"], with_stacks)]
-    deadline = time.monotonic() + seconds
-    while (awaited := [path for path in awaited if not _has_answered(path)]) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    folders = [rank["folder"] for rank in ranks if rank["folder"]]
+    mute = _await([path for folder in folders for path in _ask_for_dumps(folder)], seconds)
+    # Second, because a signal can cut a sleep in C short, and so change what the dumps would show.
+    _await([path for folder in folders if with_stacks for path in _ask_for_stacks(folder)], seconds / 2)
     families = []
     for rank in ranks:
         identity = rank["folder"] or _identity(environments.get(rank["pid"], {}))
@@ -94,32 +94,47 @@ def look(ranks: Sequence[Rank], seconds: float, with_stacks: bool) -> list[dict[
         ports = {pid: {listeners[inode] for inode in sockets[pid]} for pid in family}
         ras = next((found for pid in family if (found := _ras(pid, family[pid], ports[pid], foreign))), None)
         common = {"pids": list(family), "addresses": [host for each in ports.values() for host, _ in each], "ras": ras}
-        seen += [{**rank, **common, **part} for part in _parts(rank, family, awaited, with_stacks)]
+        seen += [{**rank, **common, **part} for part in _parts(rank, family, mute, with_stacks)]
     return seen
 
 
-def _ask(folder: str, with_stacks: bool) -> Iterable[Path]:
-    """Yield the files that will hold the answers."""
-    for pid in _pids(folder, "stack") if with_stacks else ():
-        with contextlib.suppress(OSError):
-            if any(target.startswith(f"{folder}/stack-") for target in _open_files(pid)):
-                os.truncate(f"{folder}/stack-{pid}", 0)
-                os.kill(pid, signal.SIGURG)
-                yield Path(folder, f"stack-{pid}")
+def _ask_for_dumps(folder: str) -> Iterable[Path]:
+    """Yield the files that will say that they are written."""
     for pid in _pids(folder, "bell"):
         with contextlib.suppress(OSError):
+            Path(folder, f"done-{pid}").unlink(missing_ok=True)
             bell = os.open(f"{folder}/bell-{pid}", os.O_WRONLY | os.O_NONBLOCK)
             try:
-                Path(folder, f"done-{pid}").unlink(missing_ok=True)
                 os.write(bell, b"d")
             finally:
                 os.close(bell)
             yield Path(folder, f"done-{pid}")
 
 
-def _has_answered(path: Path) -> bool:
+def _ask_for_stacks(folder: str) -> Iterable[Path]:
+    for pid in _pids(folder, "stack"):
+        with contextlib.suppress(OSError):
+            path = Path(folder, f"stack-{pid}")
+            os.truncate(path, 0)
+            # The pid may have gone to another process since.
+            if str(path.resolve()) in _open_files(pid) and _state(pid) != "T":
+                os.kill(pid, signal.SIGURG)
+                yield path
+
+
+def _await(paths: list[Path], seconds: float) -> list[Path]:
+    """Return those that living processes have not written in time."""
+    deadline = time.monotonic() + seconds
+    while (paths := [path for path in paths if not _is_settled(path)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return paths
+
+
+def _is_settled(path: Path) -> bool:
     kind, pid = path.name.split("-")
-    return _state(int(pid)) in "ZX" or (_read(path).count(b"\n") > 1 if kind == "stack" else path.exists())
+    if _state(int(pid)) in "ZX" or path.with_name(f"last-{pid}").exists():
+        return True
+    return _read(path).count(b"\n") > 1 if kind == "stack" else path.exists()
 
 
 def _parts(
@@ -135,15 +150,14 @@ def _parts(
     for pid, number in processes.items():
         is_mute = folder is not None and Path(folder, f"done-{pid}") in unanswered
         # A dump from an earlier look would make it seem to lag.
-        is_fresh = folder is not None and Path(folder, f"done-{pid}").exists() and not is_mute
-        is_fresh = is_fresh and (_state(pid) not in "ZX" or not Path(folder, f"stack-{pid}").exists())
+        is_fresh = not is_mute and any(Path(f"{folder}/{kind}-{pid}").exists() for kind in ("done", "last"))
         dumps = (
             {path.name.rpartition("-")[2]: _read(path) for path in Path(folder).glob(f"dump-{pid}-*")}
             if is_fresh
             else {}
         )
         if not dumps and (own := _written_by_torch(folder, number)):
-            dumps = {"nccl": own}
+            dumps = {"timeout": own}
         stack = _read(f"{folder}/stack-{pid}").decode(errors="replace") if with_stacks and folder else ""
         facts = {"is_mute": is_mute, "is_stopped": _state(pid) == "T"}
         parts.append({"pid": pid, "rank": number, "dumps": dumps, "stack": stack, **facts})

@@ -4,7 +4,8 @@ gloo never writes its flight recorder out, and NCCL only on a timeout. So once t
 waits to be asked for it. Any Python 3 may load this file, and it must cost a process next to nothing.
 
 In the folder, for each process: `stack-PID` gets its stack on SIGURG, a byte on the pipe `bell-PID` asks
-for `dump-PID-BACKEND` and then `done-PID`, and `pulse-PID` has its rank and changes as it progresses.
+for `dump-PID-BACKEND` and then `done-PID`, and `pulse-PID` has its rank and changes as it progresses. On
+exit it dumps unasked, and writes `last-PID`.
 """
 
 import atexit
@@ -111,7 +112,7 @@ class _Recorder:
         if is_asked:
             for backend, dump in dumpers.items():
                 _write(_path("dump", f"-{backend}"), dump(True, False, False))
-            _write(_path("done"), b"")
+            _write(_path("last" if is_leaving else "done"), b"")
 
 
 def _install() -> None:

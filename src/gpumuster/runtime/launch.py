@@ -45,6 +45,10 @@ class Result:
     silent: list[str] = field(default_factory=list)  # nodes that did not confirm the stop
 
     @property
+    def has_failed(self) -> bool:
+        return bool(self.failures or self.lost)
+
+    @property
     def status(self) -> int:
         return self.statuses[self.failures[0]] if self.failures else 0
 
@@ -83,7 +87,7 @@ class Launch:
 
     @property
     def is_ending(self) -> bool:
-        return bool(self.result.failures or self.result.lost or not self._awaited)
+        return self.result.has_failed or not self._awaited
 
     def start(
         self, commands: Mapping[str, Sequence[str]], runtime_env: Mapping[str, Any], env: Mapping[str, str]

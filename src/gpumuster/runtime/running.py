@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpumuster.hangs.diagnosis import Diagnosis, Skipped
 from gpumuster.model import words
@@ -22,8 +20,6 @@ from gpumuster.runtime.observe import Observer
 
 # A node's first task waits for a worker to start.
 _STARTUP_SECONDS = 60
-# What follows the id tells a gang's groups apart.
-_UNIQUE = re.compile(rf"{notes.GROUP_PREFIX}.*:[0-9a-f]{{8}}(?=:|$)")
 
 
 def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topology: Cluster | None) -> Diagnosis:
@@ -35,9 +31,7 @@ def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topol
 
     def ask(function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]], seconds: float) -> dict[str, Any]:
         calls = {
-            node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[node].id, soft=False)).remote(
-                function, *given
-            )
+            node: task.options(scheduling_strategy=probes._on_node(nodes[node].id)).remote(function, *given)
             for node, given in arguments.items()
         }
         return probes._gather(calls, time.monotonic() + seconds)
@@ -47,7 +41,7 @@ def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topol
     sites = {}
     for node, ranks in found.items():
         live, slots = nodes[node], _slots(groups, nodes[node].id)
-        held = {gpu for slot, gpu in enumerate(live.node.devices) if slots is None or slot in slots}
+        held = {gpu for slot, gpu in enumerate(live.node.devices) if slot in slots}
         # One driver may have several gangs on the node.
         sites[node] = Site(live.node, live.address, [rank for rank in ranks if held.issuperset(rank["gpus"])])
     if not any(site.ranks for site in sites.values()):
@@ -65,10 +59,15 @@ def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topol
 def _groups_of(name: str) -> list[private.Group]:
     gangs: dict[str, list[private.Group]] = {}
     for group in private.groups():
-        if (unique := _UNIQUE.match(group.name)) and any(bundle.node_id for bundle in group.bundles):
-            gangs.setdefault(unique[0], []).append(group)
-    names = {unique: unique.removeprefix(notes.GROUP_PREFIX).rpartition(":")[0] for unique in gangs}
-    matches = [unique for unique in gangs if name in (unique, names[unique])]
+        if any(bundle.node_id for bundle in group.bundles) and (note := notes.read(group)):
+            # A placement's groups, those of its repairs too, are all noted as held by `muster:<name>:<id>`.
+            gangs.setdefault(note.holder, []).append(group)
+    names = {
+        unique: unique.removeprefix(notes.GROUP_PREFIX).rpartition(":")[0]
+        for unique in gangs
+        if unique.startswith(notes.GROUP_PREFIX)
+    }
+    matches = [unique for unique in names if name in (unique, names[unique])]
     if len(matches) > 1:
         raise InputError(f"{len(matches)} gangs are called {name!r}; give one of {', '.join(matches)}", "--job")
     if not matches:
@@ -78,12 +77,12 @@ def _groups_of(name: str) -> list[private.Group]:
     return gangs[matches[0]]
 
 
-def _slots(groups: Sequence[private.Group], node_id: str) -> set[int] | None:
-    """Return the gang's GPUs on the node, or None if a note is missing."""
-    slots: set[int] = set()
-    for group in groups:
-        if indices := [bundle.index for bundle in group.bundles if bundle.node_id == node_id]:
-            if (note := notes.read(group)) is None:
-                return None
-            slots.update(slot for index in indices for slot in note.slots[index])
-    return slots
+def _slots(groups: Sequence[private.Group], node_id: str) -> set[int]:
+    return {
+        slot
+        for group in groups
+        if (note := notes.read(group))
+        for bundle in group.bundles
+        if bundle.node_id == node_id
+        for slot in note.slots[bundle.index]
+    }
