@@ -42,8 +42,10 @@ def shared_cluster(tmp_path_factory):
 @pytest.fixture
 def cluster(shared_cluster):
     """The shared cluster, which every test must leave with nothing reserved."""
+    from gpumuster.runtime.private import missing
     from tests import live
 
     yield shared_cluster
+    assert not missing.lost, "this version of Ray lacks a private API"
     live.end_leftovers()
     live.eventually(live.is_idle)

@@ -10,6 +10,7 @@ from ray.exceptions import RuntimeEnvSetupError
 
 from gpumuster.model.errors import ClusterError, InputError
 from gpumuster.runtime import private
+from gpumuster.runtime.loopback import environment
 
 _ANSWER_SECONDS = 4
 _NO_CLIENT = "Ray Client cannot see who holds which GPU; run on a node of the cluster, or as a Ray job"
@@ -29,13 +30,15 @@ def connect(address: str | None, *, quiet: bool = False, runtime_env: dict[str, 
             address = private.default_address()
         except ConnectionError:
             raise ClusterError("no running Ray cluster was found; give its address, or set RAY_ADDRESS") from None
-    _knock(str(address))
+    if address is not None:
+        _knock(address)
     hushed = {"logging_level": logging.ERROR, "log_to_driver": False} if quiet else {}
     try:
-        with warnings.catch_warnings():
+        # Inside a Ray job, Ray would refuse a field that the job's own runtime_env has too.
+        with warnings.catch_warnings(), environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} if runtime_env else {}):
             if quiet:
                 warnings.simplefilter("ignore", FutureWarning)
-            ray.init(address=address, runtime_env=runtime_env, **hushed)
+            ray.init(address=address or "auto", runtime_env=runtime_env, **hushed)
     except RuntimeEnvSetupError as error:
         raise ClusterError(f"Ray could not ship the working directory: {error}") from None
     except Exception as error:  # Ray raises all kinds here, from ValueError to its own

@@ -62,10 +62,13 @@ class Holders:
         settled_by = time.monotonic() + _SETTLE_SECONDS
         while True:
             available = private.available()
+            is_blind = not available
             # A node that has only just joined has not reported yet, and nothing can be on it.
             for node_id in ray_nodes.keys() - available.keys():
                 available[node_id] = {name: to_units(total) for name, total in ray_nodes[node_id]["Resources"].items()}
-            claims = self._claims(ray_nodes, available)
+            claims = self._claims(ray_nodes, available, asks_all=is_blind)
+            if is_blind:
+                available = {node_id: _less(available[node_id], own) for node_id, own in claims.items()}
             unclaimed = _unclaimed(ray_nodes, available, claims)
             if unclaimed.items() <= self._unclaimed.items() or time.monotonic() > settled_by:
                 break
@@ -93,7 +96,7 @@ class Holders:
         return bool(bundles)
 
     def _claims(
-        self, ray_nodes: Mapping[str, RayNode], available: Mapping[str, Mapping[str, int]]
+        self, ray_nodes: Mapping[str, RayNode], available: Mapping[str, Mapping[str, int]], *, asks_all: bool
     ) -> dict[str, list[Claim]]:
         groups = [(group, notes.read(group)) for group in private.groups()]
         self.census = Census(available, groups, _told_apart(private.actors()))
@@ -101,6 +104,7 @@ class Holders:
         # Only a raylet knows its tasks: ask those with GPU unaccounted for, or in a bundle that is not known.
         unclear = _unclaimed(ray_nodes, available, claims).keys() | _with_unplaced(claims)
         unclear |= {each for each in self.watched & ray_nodes.keys() if _is_in_use(ray_nodes[each], available[each])}
+        unclear |= ray_nodes.keys() if asks_all else set()
         if not unclear:
             return claims
         self.census = replace(self.census, workers=[*self.census.workers, *self._tasks(ray_nodes, unclear)])
@@ -154,6 +158,10 @@ def _told_apart(actors: Sequence[private.Worker]) -> list[private.Worker]:
         actor if uses[fit_for_a_name(actor.name)] == 1 else replace(actor, name=f"{actor.name} [{actor.id[:8]}]")
         for actor in actors
     ]
+
+
+def _less(totals: Mapping[str, int], claims: Sequence[Claim]) -> dict[str, int]:
+    return {name: max(0, units - sum(claim.others.get(name, 0) for claim in claims)) for name, units in totals.items()}
 
 
 def _is_in_use(ray_node: RayNode, available: Mapping[str, int]) -> bool:

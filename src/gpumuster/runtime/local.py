@@ -51,8 +51,11 @@ def check(cluster: Cluster) -> None:
 class LocalCluster:
     """Starts the nodes, joins them as the driver, and makes each `used` entry a real holder."""
 
-    def __init__(self, shape: Cluster, *, runtime_env: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, shape: Cluster, *, runtime_env: dict[str, Any] | None = None, dashboard_port: int | None = None
+    ) -> None:
         check(shape)
+        self._dashboard = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
         self._shape = shape
         self._runtime_env = runtime_env
         self._cleanup = contextlib.ExitStack()
@@ -106,7 +109,7 @@ class LocalCluster:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-        head = {} if self._nodes else {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+        head = {} if self._nodes else {**self._dashboard, "include_log_monitor": False, "no_monitor": True}
         levels = {LABEL_PREFIX + level: unit for level, unit in node.topology.items()}
         try:
             with environment({**settings, **(env or {})}):

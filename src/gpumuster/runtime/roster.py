@@ -41,11 +41,13 @@ class Roster:
                 self.holders[fit_for_a_name(worker.name)] = holder
 
     @cached_property
-    def live_jobs(self) -> dict[str, private.Job]:
+    def live_jobs(self) -> dict[str, private.Job] | None:
         return private.live_jobs()
 
     def job(self, job_id: str) -> str:
         """Return `job 02000000 (python train.py, pid 4021)`."""
+        if self.live_jobs is None:
+            return f"job {job_id}"
         if (job := self.live_jobs.get(job_id)) is None:
             return f"job {job_id} (which has ended)"
         command = " ".join(word.rpartition("/")[2] for word in job.command.split())

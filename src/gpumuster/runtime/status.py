@@ -22,7 +22,7 @@ Document = dict[str, Any]
 
 def status(observer: Observer) -> Document:
     view, unknown = full_view(observer, probes_bundles=False)
-    roster, queue, queues = Roster(observer.holders.census, view), tickets.queue(), requests.queues()
+    roster, queue, queues = Roster(observer.holders.census, view), tickets.queue(), requests.queues() or {}
     groups = [
         group
         for group, _ in observer.holders.census.groups

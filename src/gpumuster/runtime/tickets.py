@@ -91,7 +91,7 @@ def queue() -> list[Ticket]:
     """Return the tickets of the gangs that wait, the next first."""
     # Keys first: a job that starts in between is then not taken for a dead one.
     keys = list(private.kv_keys(_QUEUE))
-    alive = private.live_jobs() if keys else {}
+    alive = private.live_job_ids() if keys else set()
     tickets = []
     for key in keys:
         if (stored := private.kv_get(key, _QUEUE)) is None:

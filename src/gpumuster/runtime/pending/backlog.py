@@ -15,15 +15,16 @@ _SETTLE_SECONDS = 1.3
 class Backlog:
     alike: dict[Request, list[str]]  # their ids
     queues: Mapping[Pairs, Mapping[str, int]]  # how many of each shape wait on each node
-    has_tasks: bool  # whether Ray listed them
+    unlisted: frozenset[str]  # of "actors", "tasks" and "queues", those that Ray did not give
 
 
 def _read() -> Backlog:
-    tasks = requests.tasks(_TASK_TABLE_SECONDS)
+    actors, tasks, queues = requests.actors(), requests.tasks(_TASK_TABLE_SECONDS), requests.queues()
+    tables = {"actors": actors, "tasks": tasks, "queues": queues}
     alike: dict[Request, list[str]] = {}
-    for request, request_id in (*requests.actors(), *(tasks or ())):
+    for request, request_id in (*(actors or ()), *(tasks or ())):
         alike.setdefault(request, []).append(request_id)
-    return Backlog(alike, requests.queues(), tasks is not None)
+    return Backlog(alike, queues or {}, frozenset(name for name, table in tables.items() if table is None))
 
 
 def _lasting(before: Backlog, now: Backlog) -> Backlog:
@@ -33,7 +34,7 @@ def _lasting(before: Backlog, now: Backlog) -> Backlog:
     return Backlog(
         {request: ids for request, ids in now.alike.items() if request.resources in now.queues or seen & set(ids)},
         {shape: nodes for shape, nodes in now.queues.items() if shape in told or shape in before.queues},
-        now.has_tasks,
+        now.unlisted,
     )
 
 

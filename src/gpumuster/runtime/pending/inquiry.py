@@ -34,6 +34,7 @@ class Inquiry:
     view: View
     # How many requests of each shape Ray has queued on each node.
     queues: Mapping[Pairs, Mapping[str, int]]
+    knows_queues: bool
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -93,7 +94,7 @@ class Inquiry:
         nodes = [self.view.by_id[node_id].node for node_id in ids if node_id in self.view.by_id]
         feasible = self._feasible(one)
         has_room = [node for node in feasible if stuck.by_sums(one, node)]
-        if request.stage == "placing" and request.resources and feasible:
+        if self.knows_queues and request.stage == "placing" and request.resources and feasible:
             # Ray tells of no scheduling strategy. But it leaves a pinned request out of its queues, and moves
             # any other to a node whose sums have room.
             is_listed = any(node_id in queued for node_id in ids)

@@ -12,7 +12,7 @@ import attrs
 
 from gpumuster.model import words
 from gpumuster.model.plan import Cause, Fix, Plan, Verdict
-from gpumuster.runtime import notes, tickets
+from gpumuster.runtime import notes, private, tickets
 from gpumuster.runtime.connect import ensure_connected
 from gpumuster.runtime.holders import group_holder
 from gpumuster.runtime.observe import Observer
@@ -87,7 +87,10 @@ def report(observer: Observer) -> Report:
 
 
 def _report(observer: Observer, backlog: Backlog) -> Report:
-    inquiry, alike = Inquiry(observer, observer.survey(), backlog.queues), backlog.alike
+    inquiry, alike = (
+        Inquiry(observer, observer.survey(), backlog.queues, "queues" not in backlog.unlisted),
+        backlog.alike,
+    )
     waiters = [*_gangs(), *_groups(inquiry), *_requests(inquiry, alike), *_untold_tasks(inquiry, alike)]
     plans = with_deadlocks([(waiter.job, waiter.explain) for waiter in waiters], inquiry)
     pending = [
@@ -105,7 +108,7 @@ def _report(observer: Observer, backlog: Backlog) -> Report:
     ]
     # What will start by itself is the least news.
     pending.sort(key=lambda entry: entry.verdict == "fits")
-    late = ["Ray did not list its tasks in time, so their names are unknown."] * (not backlog.has_tasks)
+    late = [f"Ray did not list its {name}, so the answer may be incomplete." for name in sorted(backlog.unlisted)]
     return Report(pending, [*observer.blind_spots(inquiry.view), *late], inquiry)
 
 
@@ -134,7 +137,7 @@ def _groups(inquiry: Inquiry) -> Iterator[Waiter]:
 
 def _requests(inquiry: Inquiry, alike: dict[Request, list[str]]) -> Iterator[Waiter]:
     holders = inquiry.observer.holders
-    aside, alive = SetAside(inquiry.view, holders.census, holders.silent), inquiry.roster.live_jobs
+    aside, alive = SetAside(inquiry.view, holders.census, holders.silent), private.live_job_ids()
     # Those with an environment to build first: they are the ones that keep resources aside for long.
     for request, ids in sorted(alike.items(), key=lambda each: (not each[0].to_build, each[0].kind, each[0].name)):
         if request.kind == "task" and request.job_id not in alive and request.resources not in inquiry.queues:

@@ -1,298 +1,59 @@
-"""Every private Ray API that gpumuster uses, behind plain values."""
+"""Every private Ray API that gpumuster uses, behind plain values. One that is missing costs only its own use."""
 
-from __future__ import annotations
+from gpumuster.runtime.private.holdings import (
+    BundleId,
+    Group,
+    GroupBundle,
+    Job,
+    Worker,
+    actors,
+    available,
+    group_handle,
+    groups,
+    is_idle,
+    live_job_ids,
+    live_jobs,
+    remove_group,
+    tasks,
+    tasks_by_node,
+)
+from gpumuster.runtime.private.processes import (
+    agent_pids,
+    default_address,
+    gpu_probe,
+    is_client,
+    speaks_grpc,
+    stays_on_loopback,
+)
+from gpumuster.runtime.private.store import kv_delete, kv_get, kv_keys, kv_put
 
-import contextlib
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
-
-import ray
-from ray._private import ray_constants, services, state
-from ray.core.generated import gcs_pb2
-from ray.experimental import internal_kv
-from ray.util.placement_group import PlacementGroup
-
-from gpumuster.model.amounts import GPU, to_units
-from gpumuster.runtime.allocator import truncated
+__all__ = [
+    "NODE_ID_LABEL",
+    "BundleId",
+    "Group",
+    "GroupBundle",
+    "Job",
+    "Worker",
+    "actors",
+    "agent_pids",
+    "available",
+    "default_address",
+    "gpu_probe",
+    "group_handle",
+    "groups",
+    "is_client",
+    "is_idle",
+    "kv_delete",
+    "kv_get",
+    "kv_keys",
+    "kv_put",
+    "live_job_ids",
+    "live_jobs",
+    "remove_group",
+    "speaks_grpc",
+    "stays_on_loopback",
+    "tasks",
+    "tasks_by_node",
+]
 
 NODE_ID_LABEL = "ray.io/node-id"
-_KV_NAMESPACE = "gpumuster"
-_IN_BUNDLE = re.compile(r"GPU_group_(\d+)_([0-9a-f]+)")
-
-BundleId = tuple[str, int]  # the group's id, and the bundle's index in it
-
-
-@dataclass(frozen=True)
-class Worker:
-    """An actor or a running task."""
-
-    node_id: str
-    name: str
-    what: str
-    job_id: str
-    pid: int
-    slots: Mapping[str, Mapping[int, int]]  # units by slot, of GPU and of Ray's names for it in a group
-    resources: Mapping[str, int]
-    id: str = ""
-
-    @property
-    def gpus_in_bundles(self) -> dict[BundleId, frozenset[int]]:
-        matches = ((_IN_BUNDLE.fullmatch(resource), held) for resource, held in self.slots.items())
-        return {(match[2], int(match[1])): frozenset(held) for match, held in matches if match}
-
-
-@dataclass(frozen=True)
-class Job:
-    command: str
-    pid: int
-
-
-@dataclass(frozen=True)
-class GroupBundle:
-    index: int
-    node_id: str | None
-    resources: Mapping[str, int]
-    selector: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class Group:
-    """A placement group that has not been removed."""
-
-    id: str
-    name: str
-    job_id: str
-    strategy: str
-    bundles: tuple[GroupBundle, ...]
-    is_ready: bool = True
-    packed_by: tuple[str, ...] = ()  # labels of which all of its nodes must have one value
-
-
-def tables() -> Any:
-    return state.state._connect_and_get_accessor()
-
-
-def in_units(resources: Mapping[str, float]) -> dict[str, int]:
-    return {name: truncated(amount) for name, amount in resources.items()}
-
-
-def node_id_of(raw: bytes) -> str | None:
-    return raw.hex() if raw.strip(b"\xff") else None
-
-
-def available() -> dict[str, dict[str, int]]:
-    """Return each node's free resources. They are sums, and up to 0.1 s old."""
-    return {
-        node_id: {name: to_units(amount) for name, amount in resources.items()}
-        for node_id, resources in state.available_resources_per_node().items()
-    }
-
-
-def is_idle(bundle: BundleId, gpu: int, available_on_node: Mapping[str, int]) -> bool:
-    """Return whether nothing has any of a bundle's GPU."""
-    suffix = f"_group_{bundle[1]}_{bundle[0]}"
-    # Sums that do not have the bundle at all are from before it was made.
-    return f"bundle{suffix}" not in available_on_node or available_on_node.get(GPU + suffix) == gpu
-
-
-def _gpu_slots(slots: Mapping[str, Mapping[int, float]]) -> dict[str, dict[int, int]]:
-    return {
-        resource: {slot: to_units(amount) for slot, amount in held.items()}
-        for resource, held in slots.items()
-        if resource.partition("_group_")[0] == GPU
-    }
-
-
-def actors() -> list[Worker]:
-    """Return the actors that hold something, those still in their constructor included."""
-    rows = (
-        row for stage in ("ALIVE", "PENDING_CREATION", "RESTARTING") for row in tables().get_actor_table(None, stage)
-    )
-    return [
-        Worker(
-            node_id=actor.address.node_id.hex(),
-            name=actor.name or f"{actor.class_name} (pid {actor.pid})",
-            what=f"actor of class {actor.class_name}",
-            job_id=actor.job_id.hex(),
-            pid=actor.pid,
-            slots=_gpu_slots(
-                {
-                    each.name: {part.index: part.quantity for part in each.resource_ids}
-                    for each in actor.resource_mapping
-                }
-            ),
-            resources=in_units(actor.required_resources),
-            id=actor.actor_id.hex(),
-        )
-        for actor in map(gcs_pb2.ActorTableData.FromString, rows)
-        if actor.resource_mapping and node_id_of(actor.address.worker_id)
-    ]
-
-
-def tasks(raylets: Mapping[str, str], seconds: float) -> list[Worker]:
-    return [task for own in tasks_by_node(raylets, seconds).values() for task in own]
-
-
-def tasks_by_node(raylets: Mapping[str, str], seconds: float) -> dict[str, list[Worker]]:
-    """Return the running tasks of these nodes, given as id to address. One that does not answer is left out."""
-    import grpc
-    from ray._private.grpc_utils import init_grpc_channel
-    from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
-
-    channels = {node_id: init_grpc_channel(address) for node_id, address in raylets.items()}
-    request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)
-    found = {}
-    try:
-        calls = {
-            node_id: node_manager_pb2_grpc.NodeManagerServiceStub(channel).GetNodeStats.future(request, timeout=seconds)
-            for node_id, channel in channels.items()
-        }
-        for node_id, call in calls.items():
-            try:
-                workers = call.result().core_workers_stats
-            except grpc.RpcError:
-                continue
-            busy = (worker for worker in workers if worker.used_resources and not worker.actor_id.strip(b"\xff"))
-            found[node_id] = [_task(node_id, worker) for worker in busy]
-    finally:
-        for channel in channels.values():
-            channel.close()
-    return found
-
-
-def _task(node_id: str, worker: Any) -> Worker:
-    slots = {
-        resource: {part.slot: part.allocation for part in held.resource_slots}
-        for resource, held in worker.used_resources.items()
-    }
-    return Worker(
-        node_id=node_id,
-        name=f"a task of job {worker.job_id.hex()} (pid {worker.pid})",
-        what="task",
-        job_id=worker.job_id.hex(),
-        pid=worker.pid,
-        slots=_gpu_slots(slots),
-        resources={resource: to_units(sum(held.values())) for resource, held in slots.items()},
-    )
-
-
-def groups() -> list[Group]:
-    """Return the placement groups, oldest first."""
-    from ray.core.generated.common_pb2 import PlacementStrategy
-
-    rows = [
-        row
-        for row in map(gcs_pb2.PlacementGroupTableData.FromString, tables().get_placement_group_table())
-        if row.state != row.REMOVED
-    ]
-    return [
-        Group(
-            id=row.placement_group_id.hex(),
-            name=row.name,
-            job_id=row.creator_job_id.hex(),
-            strategy=PlacementStrategy.Name(row.strategy),
-            bundles=tuple(
-                GroupBundle(
-                    index=bundle.bundle_id.bundle_index,
-                    node_id=node_id_of(bundle.node_id),
-                    resources=in_units(bundle.unit_resources),
-                    selector=dict(bundle.label_selector),
-                )
-                for bundle in row.bundles
-            ),
-            is_ready=row.state == row.CREATED,
-            packed_by=tuple(getattr(row, "topology_strategy", ())),
-        )
-        for row in sorted(rows, key=lambda row: row.stats.creation_request_received_ns)
-    ]
-
-
-def group_handle(group_id: str) -> PlacementGroup:
-    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
-
-
-def remove_group(name: str, group: PlacementGroup | None) -> None:
-    """Remove a group of this job, by its name if the handle never came."""
-    with contextlib.suppress(ValueError):  # there is no group of that name
-        ray.util.remove_placement_group(group or ray.util.get_placement_group(name))
-
-
-def live_jobs() -> dict[str, Job]:
-    rows = tables().get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)
-    jobs = map(gcs_pb2.JobTableData.FromString, rows)
-    return {job.job_id.hex(): Job(job.entrypoint, job.driver_pid) for job in jobs if not job.is_dead}
-
-
-def live_job_ids() -> set[str]:
-    return set(live_jobs())
-
-
-def kv_put(key: str, value: bytes, namespace: str = _KV_NAMESPACE) -> None:
-    internal_kv._internal_kv_put(key, value, namespace=namespace)
-
-
-def kv_get(key: str, namespace: str = _KV_NAMESPACE) -> bytes | None:
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=namespace)
-    return value
-
-
-def kv_delete(key: str, namespace: str = _KV_NAMESPACE) -> None:
-    internal_kv._internal_kv_del(key, namespace=namespace)
-
-
-def kv_keys(namespace: str = _KV_NAMESPACE) -> Iterable[str]:
-    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=namespace)]
-
-
-def gpu_probe() -> Callable[[], tuple[list[int], list[str] | None]]:
-    """Return a task's body that tells its GPU slots and the devices that its raylet was given.
-
-    Being nested, it is pickled by value, so workers need no gpumuster.
-    """
-
-    def muster_probe() -> tuple[list[int], list[str] | None]:
-        from ray._private.worker import global_worker
-
-        held = global_worker.core_worker.resource_ids()
-        slots = {slot for name, parts in held.items() if name.startswith("GPU_group_") for slot, _ in parts}
-        return sorted(slots), global_worker.original_visible_accelerator_ids.get("GPU")
-
-    return muster_probe
-
-
-def default_address() -> str:
-    """Return the cluster that `ray.init("auto")` would choose. Raises ConnectionError if there is none."""
-    address: str = services.get_ray_address_from_environment("auto", None)
-    return address
-
-
-def speaks_grpc(address: str, seconds: float) -> bool:
-    import grpc
-    from ray._private.grpc_utils import init_grpc_channel
-
-    with init_grpc_channel(address) as channel:
-        ready = grpc.channel_ready_future(channel)
-        try:
-            ready.result(timeout=seconds)
-        except grpc.FutureTimeoutError:
-            ready.cancel()
-            return False
-    return True
-
-
-def agent_pids(local_node: Any) -> list[int]:
-    """Return the processes that the raylet of a node started here has started in turn."""
-    import psutil  # Ray brings its own
-
-    raylet = local_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process
-    return [child.pid for child in psutil.Process(raylet.pid).children()]
-
-
-def stays_on_loopback() -> bool:
-    return not ray_constants.ENABLE_RAY_CLUSTER
-
-
-def is_client() -> bool:
-    return bool(ray.util.client.ray.is_connected())

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.core.generated import autoscaler_pb2
 
+from gpumuster.runtime.private.missing import messages, optional
 from gpumuster.runtime.private.requests import Pairs, reported_shape
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -25,8 +25,9 @@ class State:
     refused_shapes: frozenset[Pairs]
 
 
+@optional("the autoscaler's refusals are unknown", lambda: State({}, frozenset(), frozenset()))
 def state() -> State:
-    reply = autoscaler_pb2.GetClusterStatusReply.FromString(
+    reply = messages("autoscaler").GetClusterStatusReply.FromString(
         ray._private.worker.global_worker.gcs_client.get_cluster_status(timeout_s=_ANSWER_SECONDS)
     )
     own = reply.autoscaling_state
@@ -37,6 +38,7 @@ def state() -> State:
     )
 
 
+@optional("node types are read only from the autoscaler's log", lambda: None)
 def reported_config() -> Config | None:
     """Ray has a place for an autoscaler to tell its node types, which the open-source ones leave empty."""
     config = ray._private.state.state.get_cluster_config()
@@ -65,21 +67,21 @@ def config_reader() -> Callable[[], Config | None]:
         import re
         from pathlib import Path
 
+        import ray
         import yaml
-        from ray._private.worker import global_worker
 
         def last(log: mmap.mmap, start: bytes, end: bytes) -> str:
             at = log.rfind(start)
             return re.split(end, log[at + len(start) : at + 2**20], maxsplit=1)[0].decode() if at >= 0 else ""
 
         try:
-            path = Path(global_worker.node.get_logs_dir_path(), "monitor.log")
+            path = Path(ray._private.worker.global_worker.node.get_logs_dir_path(), "monitor.log")
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
                 named = last(log, b"'--autoscaling-config=", b"'")
                 second = last(log, b"Using Autoscaling Config: \n", rb"\n\d{4}-\d\d-\d\d ")
                 first = last(log, b"-- StandardAutoscaler: {", b"\n")
             config = yaml.safe_load(second) if second else ast.literal_eval("{" + first) if first else None
-        except (OSError, ValueError, SyntaxError, yaml.YAMLError):
+        except (AttributeError, OSError, ValueError, SyntaxError, yaml.YAMLError):
             return None
         if not isinstance(config, dict):
             return None

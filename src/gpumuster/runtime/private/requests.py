@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ray
-from ray.core.generated import common_pb2, gcs_pb2
 
 from gpumuster.model.amounts import to_units
-from gpumuster.runtime.private import in_units, node_id_of, tables
+from gpumuster.runtime.private.holdings import in_units, node_id_of, tables
+from gpumuster.runtime.private.missing import messages, optional
 
 _IN_GROUP = re.compile(r"(.+?)_group_(?:(\d+)_)?([0-9a-f]{36})")
 # Ray's own stand-in for `pg.ready()`, and our probes.
@@ -64,7 +64,7 @@ def reported_shape(resources: Mapping[str, float]) -> Pairs:
 
 def _selectors(row: Any) -> tuple[Pairs, ...]:
     def written(constraint: Any) -> str:
-        negation = "!" * (constraint.operator == common_pb2.LABEL_OPERATOR_NOT_IN)
+        negation = "!" * (constraint.operator == messages("common").LABEL_OPERATOR_NOT_IN)
         return f"{negation}in({','.join(constraint.label_values)})"
 
     fallbacks = (
@@ -78,10 +78,12 @@ def _to_build(serialized: str) -> tuple[str, ...]:
     return tuple(part for part in _SLOW_TO_BUILD if part in serialized and json.loads(serialized).get(part))
 
 
-def actors() -> Iterator[tuple[Request, str]]:
-    """Yield each actor that is not running yet, with its id."""
+@optional("pending actors are not listed", lambda: None)
+def actors() -> list[tuple[Request, str]] | None:
+    """Return each actor that is not running yet, with its id."""
+    found = []
     for state in ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING"):
-        for row in map(gcs_pb2.ActorTableData.FromString, tables().get_actor_table(None, state)):
+        for row in map(messages("gcs").ActorTableData.FromString, tables().get_actor_table(None, state)):
             has_worker = bool(row.address.worker_id.strip(b"\xff"))
             stage: Stage = "arguments" if state == "DEPENDENCIES_UNREADY" else "placing"
             request = Request(
@@ -94,7 +96,8 @@ def actors() -> Iterator[tuple[Request, str]]:
                 to_build=_to_build(row.serialized_runtime_env),
                 queued_on=node_id_of(row.address.node_id),
             )
-            yield request, row.actor_id.hex()
+            found.append((request, row.actor_id.hex()))
+    return found
 
 
 def _task_events(state: str, seconds: float) -> Iterable[Any] | None:
@@ -111,9 +114,10 @@ def _task_events(state: str, seconds: float) -> Iterable[Any] | None:
             reply = gcs_service_pb2_grpc.TaskInfoGcsServiceStub(channel).GetTaskEvents(request, timeout=seconds)
         except grpc.RpcError:
             return None
-    return [event for event in reply.events_by_task if event.task_info.type == common_pb2.NORMAL_TASK]
+    return [event for event in reply.events_by_task if event.task_info.type == messages("common").NORMAL_TASK]
 
 
+@optional("pending tasks are not named", lambda _: None)
 def tasks(seconds: float) -> list[tuple[Request, str]] | None:
     """Return each task that is not running yet, with its id. Ray learns of one up to a second late."""
     found = []
@@ -137,6 +141,7 @@ def tasks(seconds: float) -> list[tuple[Request, str]] | None:
     return found
 
 
+@optional("running tasks are not named", lambda _: [])
 def running_tasks(seconds: float) -> list[RunningTask]:
     return [
         RunningTask(
@@ -150,10 +155,11 @@ def running_tasks(seconds: float) -> list[RunningTask]:
     ]
 
 
-def queues() -> dict[Pairs, Counter[str]]:
+@optional("node affinity is not recognised", lambda: None)
+def queues() -> dict[Pairs, Counter[str]] | None:
     """Return how many requests of each shape wait on each node. Those with node affinity are missing."""
     waiting: dict[Pairs, Counter[str]] = {}
-    for node in gcs_pb2.ResourceUsageBatchData.FromString(tables().get_all_resource_usage()).batch:
+    for node in messages("gcs").ResourceUsageBatchData.FromString(tables().get_all_resource_usage()).batch:
         for demand in node.resource_load_by_shape.resource_demands:
             if count := demand.num_ready_requests_queued + demand.num_infeasible_requests_queued + demand.backlog_size:
                 waiting.setdefault(reported_shape(demand.shape), Counter())[node.node_id.hex()] += count
