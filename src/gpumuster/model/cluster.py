@@ -1,6 +1,5 @@
 """What a cluster has: nodes, their GPUs and links, and who holds what."""
 
-import copy
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -206,14 +205,18 @@ class Scalable(Node, _Growth):
 
 def altered(node: N, **fields: Any) -> N:
     """Return a copy with fields that are already known to be valid. It is far quicker than a new node."""
-    twin = copy.copy(node)
-    twin.__dict__.update(fields)
+    twin = object.__new__(type(node))
+    # Set one by one, the fields stay in the object itself, where they are quicker to read than in a `__dict__`.
+    for name, value in {**vars(node), **fields}.items():
+        object.__setattr__(twin, name, value)
     return twin
 
 
 def _nodes(value: Sequence[Node | Mapping[str, Any]]) -> tuple[Node, ...]:
     """Return the nodes, with one for each name where an entry's name is a host list."""
     nodes: dict[str, Node] = {}
+    # Most entries of a large file differ only in name, and one check does for them all.
+    checked: dict[str, Node] = {}
 
     def names_in(hostlist: str) -> list[str]:
         return hostlists.expand(values.text(hostlist), room=limits.NODES - len(nodes))
@@ -221,7 +224,9 @@ def _nodes(value: Sequence[Node | Mapping[str, Any]]) -> tuple[Node, ...]:
     def add(entry: Node | Mapping[str, Any]) -> None:
         if isinstance(entry, Mapping) and entry.get("name") is not None:
             names = values.at("name", names_in, entry["name"])
-            node = values.build(Node, {**entry, "name": names[0]})
+            if (kind := repr({**entry, "name": None})) not in checked:
+                checked[kind] = values.build(Node, {**entry, "name": names[0]})
+            node = checked[kind]
         else:
             node = values.build(Node, entry)
             names = values.at("name", names_in, node.name)

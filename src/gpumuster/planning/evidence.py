@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterable
 
 from gpumuster.model.amounts import GPU, to_units
 from gpumuster.model.cluster import held
-from gpumuster.planning.fit import Fitter
+from gpumuster.planning.counting import Counting
 from gpumuster.planning.fleet import Fleet
 from gpumuster.planning.hosts import Host, Stock, gpu_totals, name_of
 from gpumuster.planning.job import Ask, Batch, Job
 from gpumuster.planning.relaxations import Rule
 from gpumuster.planning.rules import suits_hardware, suits_node
-from gpumuster.planning.tree import Tree, fits_by_stock
+from gpumuster.planning.tree import fits_by_stock
 
 
 def gpu_needed(job: Job, stocks: Iterable[Stock]) -> int:
@@ -32,7 +32,7 @@ class Evidence:
         self.gpu_unhealthy = (
             sum(times * sum(stock.free.values()) for stock, times in self.stocks.items()) - self.gpu_free
         )
-        self._fitter = Fitter()
+        self._counting = Counting()
 
     def asks(self, roles: Collection[str]) -> list[Ask]:
         """Return these roles, or all of them if none is named."""
@@ -65,7 +65,7 @@ class Evidence:
 
     def room(self, batch: Batch) -> int:
         """Return how many of the batch's slots would fit if it had the cluster to itself."""
-        return Tree(batch, self.fleet, self._fitter).room
+        return self._counting.room(batch, self.fleet)
 
     def held_back(self, rule: Rule) -> list[Host]:
         """Return the hosts that would take more of the gang without this rule."""
@@ -74,9 +74,10 @@ class Evidence:
 
     def slots(self, roles: Collection[str]) -> Counter[Stock]:
         """Return how many slots of these roles each stock could take."""
-        slots = Counter[Stock]()
+        lens, slots = self.fleet.lens(self.job), Counter[Stock]()
         for batch in self.batches(roles):
-            slots.update({stock: fit.ceiling for stock, fit in fits_by_stock(batch, self.stocks, self._fitter).items()})
+            fits = fits_by_stock(batch, set(map(lens, self.stocks)), self._counting.fitter)
+            slots.update({stock: fits[lens(stock)].ceiling for stock in self.stocks if lens(stock) in fits})
         return slots
 
     def holders(self, resource: str, hosts: Iterable[Host]) -> dict[str, dict[Host, int]]:

@@ -6,20 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from itertools import repeat
 
 from gpumuster.model.levels import GPU_MODEL, NODE
-from gpumuster.planning.hosts import Host, Stock, copy_of
+from gpumuster.planning.hosts import Host, Pile, Stock, copy_of
+from gpumuster.planning.job import Job
 from gpumuster.planning.layers import Layers, Path, layers_of
+from gpumuster.planning.lens import Focus, Lens
 
 Levels = tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Pile:
-    """What a unit has to give: so many members with each stock. Like units share one object."""
-
-    parts: Mapping[Stock | Pile, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -34,8 +29,10 @@ class Fleet:
 
     def __init__(self, hosts: Iterable[Host]) -> None:
         self.hosts = list(hosts)
-        self._roots: dict[Levels, Unit] = {}
-        self._by_path: dict[Levels, dict[Path, Pile]] = {}
+        self._roots: dict[tuple[Levels, bool], Unit] = {}
+        self._for_rules: dict[Levels, Pile] = {}
+        self._lenses: dict[Job | Focus, Lens] = {}
+        self._by_path: dict[Hashable, dict[Path, Pile]] = {}
         self._layers: dict[tuple[Levels, Levels], Layers] = {}
         self._piles: dict[Hashable, Pile] = {}
 
@@ -43,102 +40,110 @@ class Fleet:
     def stocks(self) -> Mapping[Stock, int]:
         return Counter([host.stock for host in self.hosts])
 
-    def root(self, levels: Levels) -> Unit:
-        """Return the hosts nested by these levels. Where they cross, a unit is cut at the borders of those above."""
-        if levels not in self._roots:
-            self._roots[levels] = self._unit(None, self.hosts, levels)
-        return self._roots[levels]
+    def root(self, levels: Levels, *, pooled: bool = False) -> Unit:
+        """Return the hosts nested by these levels. Where they cross, a unit is cut at the borders of those above.
+
+        A host with no value for a level is a unit of its own or, if `pooled`, in the one unit None.
+        """
+        pooled = pooled and any(None in map(stock.as_host().unit, levels) for stock in self.stocks)
+        if (levels, pooled) not in self._roots:
+            self._roots[levels, pooled] = self._unit(None, self.hosts, levels, pooled)
+        return self._roots[levels, pooled]
 
     def pile(self, levels: Levels) -> Pile:
-        return self.root(levels).stock
+        """Return what the hosts have to give to a job whose rules name these levels."""
+        if levels not in self._for_rules:
+            self._for_rules[levels] = self.root(levels, pooled=True).stock
+        return self._for_rules[levels]
 
-    def _unit(self, name: Hashable, hosts: list[Host], levels: Levels) -> Unit:
+    def _unit(self, name: Hashable, hosts: list[Host], levels: Levels, pooled: bool) -> Unit:
         members: Sequence[Unit] | Sequence[Host] = hosts
         if levels:
-            members = [self._unit(unit, inside, levels[1:]) for unit, inside in by_span(hosts, levels[0]).items()]
+            units = (
+                {unit: own for (unit,), own in by_units(hosts, levels[:1]).items()}
+                if pooled
+                else by_span(hosts, levels[0])
+            )
+            members = [self._unit(unit, inside, levels[1:], pooled) for unit, inside in units.items()]
         stocks = tuple([member.stock for member in members])
         if (pile := self._piles.get(stocks)) is None:
-            pile = self._piles[stocks] = self.pile_of(Counter(stocks))
+            parts: Counter[Stock | Pile] = Counter(stocks)
+            pile = self._piles[stocks] = self._piles.setdefault(frozenset(parts.items()), Pile(parts))
         return Unit(name, pile, members)
 
     def kinds_of_unit(self, level: str) -> list[tuple[Mapping[Stock, int], int]]:
         """Return the stocks in each kind of unit of `node` or a wider level, and how many units are of that kind."""
         if level == NODE:
             return [({stock: 1}, times) for stock, times in self.stocks.items()]
-        return [(pile.parts, times) for pile, times in self.pile((level,)).parts.items()]  # type: ignore[union-attr,misc]
+        return [(pile.parts, times) for pile, times in self.root((level,)).stock.parts.items()]  # type: ignore[union-attr,misc]
 
-    def pile_of(self, parts: Mapping[Stock | Pile, int]) -> Pile:
-        return self._piles.setdefault(frozenset(parts.items()), Pile(parts))
+    def lens(self, job: Job) -> Lens:
+        if job not in self._lenses:
+            focus = Focus.of(job)
+            self._lenses[job] = self._lenses.setdefault(focus, Lens(focus))
+        return self._lenses[job]
 
-    def piles(self, levels: Levels) -> Mapping[Path, Pile]:
+    def piles(self, levels: Levels, lens: Lens) -> Mapping[Path, Pile]:
         """Return every unit's pile, by the way to it from the root."""
-        if levels not in self._by_path:
-            self._by_path[levels] = {path: unit.stock for path, unit in _units(self.root(levels))}
-        return self._by_path[levels]
-
-    def cells(self, levels: Levels) -> list[tuple[Path, Sequence[Host]]]:
-        """Return the hosts that share a unit of every level."""
-        units = _units(self.root(levels))
-        return [
-            (path, cast(Sequence[Host], unit.members))
-            for path, unit in units
-            if len(path) == len(levels) and unit.members
-        ]
+        if (levels, lens) not in self._by_path:
+            self._by_path[levels, lens] = {
+                path: lens(unit.stock) for path, unit in _units(self.root(levels, pooled=True))
+            }
+        return self._by_path[levels, lens]
 
     def layers(self, levels: Levels, ruled: Levels) -> Layers:
         if len(levels) < 2:
             return Layers(levels, frozenset(levels))
         if (levels, ruled) not in self._layers:
-            paths = [path for path, _ in self.cells(levels)]
+            paths = [path for path, _ in _units(self.root(levels)) if len(path) == len(levels)]
             self._layers[levels, ruled] = layers_of(levels, ruled, paths)
         return self._layers[levels, ruled]
 
 
 class Draft:
-    """A fleet with changes, to ask what if. A change costs the same however large the fleet."""
+    """A fleet with changes, to ask whether one job would then fit. A change costs the same however large the fleet."""
 
-    def __init__(self, base: Fleet) -> None:
+    def __init__(self, base: Fleet, job: Job) -> None:
         self._base = base
+        self._lens = base.lens(job)
         self._restocked: dict[Host, Stock | None] = {}
         self._added: dict[Host, int] = {}
+        self._changes: list[tuple[Host, Stock, int]] = []  # so many more of a stock, where a host is
         self._piles: dict[Levels, dict[Path, Pile]] = {}
-        self._swaps: dict[Hashable, Pile] = {}
+        self._applied = Counter[Levels]()
 
     def restock(self, host: Host, stock: Stock | None) -> None:
         """Give one of the fleet's hosts another stock or, with None, take it away."""
         before, self._restocked[host] = self._restocked.get(host, host.stock), stock
-        for levels in self._piles if stock is not before else ():
-            self._swap(levels, host, before, stock)
+        self._changes += [(host, each, more) for each, more in ((before, -1), (stock, 1)) if each]
 
     def add(self, host: Host, count: int) -> None:
         """Add this many copies of a host that is not in the fleet, in the units that it names."""
         self._added[host] = count
-        for levels in self._piles:
-            self._swap(levels, host, None, host.stock, count)
+        self._changes.append((host, host.stock, count))
 
-    @property
-    def stocks(self) -> Mapping[Stock, int]:
-        return self.pile(()).parts  # type: ignore[return-value]
+    def lens(self, job: Job) -> Lens:
+        return self._lens
 
     def pile(self, levels: Levels) -> Pile:
         if levels not in self._piles:
-            self._piles[levels] = dict(self._base.piles(levels))
-            for host, stock in self._restocked.items():
-                self._swap(levels, host, host.stock, stock)
-            for host, count in self._added.items():
-                self._swap(levels, host, None, host.stock, count)
-        return self._piles[levels][()]
-
-    def _swap(
-        self, levels: Levels, host: Host, old: Stock | Pile | None, new: Stock | Pile | None, count: int = 1
-    ) -> None:
-        """Put `count` new members for an old one in the host's narrowest unit, and so on up to the root."""
-        piles, path = self._piles[levels], tuple(map(host.span, levels))
-        for depth in range(len(path), -1, -1):
-            before = piles.get(unit := path[:depth])
-            if (after := self._swaps.get(key := (before, old, new, count))) is None:
-                after = self._swaps[key] = self._base.pile_of(_swapped(before.parts if before else {}, old, new, count))
-            piles[unit], old, new, count = after, before, after, 1
+            self._piles[levels] = dict(self._base.piles(levels, self._lens))
+        piles, changes = self._piles[levels], self._changes[self._applied[levels] :]
+        self._applied[levels] = len(self._changes)
+        members: list[tuple[Path, Stock | Pile, int]]
+        members = [(tuple(map(host.unit, levels)), self._lens(stock), more) for host, stock, more in changes]
+        # A changed unit is in turn a changed member of the one above it.
+        while members:
+            changed: dict[Path, dict[Stock | Pile, int]] = {}
+            for path, stock, more in members:
+                if path not in changed:
+                    changed[path] = dict(piles[path].parts) if path in piles else {}
+                changed[path][stock] = changed[path].get(stock, 0) + more
+            members = [(path[:-1], piles[path], -1) for path in changed if path and path in piles]
+            for path, parts in changed.items():
+                piles[path] = self._lens.pile_of({stock: times for stock, times in parts.items() if times})
+            members += [(path[:-1], piles[path], 1) for path in changed if path]
+        return piles[()]
 
     def layers(self, levels: Levels, ruled: Levels) -> Layers:
         if len(levels) < 2 or not self._added:
@@ -179,22 +184,18 @@ def by_span(hosts: Iterable[Host], level: str) -> dict[Hashable, list[Host]]:
     return units
 
 
+def by_units(hosts: Sequence[Host], levels: Sequence[str]) -> dict[Path, list[Host]]:
+    """Return the hosts that share a unit of every level, where None is the unit of those with no value."""
+    cells = defaultdict[Path, list[Host]](list)
+    paths = zip(*([host.unit(level) for host in hosts] for level in levels), strict=True) if levels else repeat(())
+    for host, path in zip(hosts, paths, strict=False):
+        cells[path].append(host)
+    return cells
+
+
 def _units(unit: Unit, path: Path = ()) -> Iterator[tuple[Path, Unit]]:
     yield path, unit
     for member in unit.members:
         if not isinstance(member, Unit):
             return
         yield from _units(member, (*path, member.name))
-
-
-def _swapped(
-    parts: Mapping[Stock | Pile, int], old: Stock | Pile | None, new: Stock | Pile | None, count: int
-) -> dict[Stock | Pile, int]:
-    swapped = dict(parts)
-    if new:
-        swapped[new] = swapped.get(new, 0) + count
-    if old:
-        swapped[old] -= 1
-        if not swapped[old]:
-            del swapped[old]
-    return swapped

@@ -10,116 +10,70 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate, chain, combinations, islice, permutations, product
-from operator import add, le, mul, sub
-from typing import cast
+from operator import mul, sub
+from typing import Literal, cast
 
-from gpumuster.model.levels import NODE
 from gpumuster.planning.fit import Fit, Fitter
-from gpumuster.planning.fleet import Pile, Unit
-from gpumuster.planning.hosts import Host, Seat, Stock
+from gpumuster.planning.fleet import Unit
+from gpumuster.planning.hosts import Host, Pile, Seat, Stock
 from gpumuster.planning.job import Batch
-from gpumuster.planning.milp import TooLarge
 from gpumuster.planning.order import Loads
-from gpumuster.planning.span import Supply, weight, worth_of_gpus
+from gpumuster.planning.sums import Counts, Front, Sums
 from gpumuster.planning.tree import fits_by_stock
 
-Counts = tuple[int, ...]  # slots of each batch
-
-_MOST_POINTS_ON_A_NODE = 1_000
 _ORDERS_TRIED = 6
 
-
-@dataclass(frozen=True, eq=False)
-class Front:
-    """For counts of all batches but the last, the most of the last. Like fronts share one object."""
-
-    most: Mapping[Counts, int]
-
-    @cached_property
-    def points(self) -> list[Counts]:
-        return [(*others, last) for others, last in self.most.items()]
-
-    @cached_property
-    def reach(self) -> Counts:
-        return tuple(map(max, zip(*self.points, strict=True)))
-
-    def holds(self, counts: Counts) -> bool:
-        return self.most.get(counts[:-1], -1) >= counts[-1]
-
-
+# Where batches of one group may share a node. `once` needs there to be no levels.
+Mixing = Literal["anywhere", "nowhere", "once"]
 # Which counts the members of a unit take, by their front.
 Shares = dict[Front, Counter[Counts]]
 
 
-@dataclass
-class Sums:
-    """Arithmetic on fronts. It is remembered, since a job with other numbers of ranks has much the same fronts."""
-
-    steps: int
-    _known: dict[Hashable, Front] = field(default_factory=dict)
-
-    def front(self, most: Mapping[Counts, int]) -> Front:
-        return self._known.setdefault(frozenset(most.items()), Front(most))
-
-    def add(self, one: Front, other: Front, wanted: Counts) -> Front:
-        """Return what both hold, up to the wanted counts."""
-        limits = tuple(map(min, wanted, map(add, one.reach, other.reach)))
-        if (one, other, limits) not in self._known:
-            self.spend(len(one.most) * len(other.most))
-            most: dict[Counts, int] = {}
-            for (first, last), (second, more) in product(one.most.items(), other.most.items()):
-                both = tuple(map(add, first, second))
-                most[both] = max(last + more, most.get(both, 0))
-            kept = {both: min(last, limits[-1]) for both, last in most.items() if all(map(le, both, limits))}
-            self._known[one, other, limits] = self.front(kept)
-        return self._known[one, other, limits]
-
-    def cut(self, front: Front, steps: Counts, limits: Counts) -> Front:
-        """Return the front with only multiples of the steps, up to the limits."""
-        limits = tuple(map(min, limits, front.reach))
-        if (front, steps, limits) not in self._known:
-            self._known[front, steps, limits] = self.front(
-                {
-                    others: min(last, limits[-1]) // steps[-1] * steps[-1]
-                    for others, last in front.most.items()
-                    if all(n <= limit and n % step == 0 for n, limit, step in zip(others, limits, steps, strict=False))
-                }
-            )
-        return self._known[front, steps, limits]
-
-    def spend(self, steps: int) -> None:
-        if steps > self.steps:
-            raise TooLarge
-        self.steps -= steps
-
-
 class Fronts:
-    """Batches whose runs nest, on levels that nest. With `apart`, a node holds at most one batch of a group."""
+    """Batches whose runs nest, on levels that nest."""
 
     def __init__(
-        self, supply: Supply, levels: Sequence[str], fitter: Fitter, sums: Sums, *, apart: bool = False
+        self,
+        fits: Mapping[Batch, Mapping[Stock, Fit]],
+        levels: Sequence[str],
+        mixing: Mixing,
+        fitter: Fitter,
+        sums: Sums,
     ) -> None:
-        def choices(batch: Batch) -> int:
-            return max((fit.ceiling // fit.step for fit in supply.fits[batch].values()), default=0)
-
-        self._batches = sorted(supply.fits, key=choices)
+        # A front lists every count of all batches but the last, so that is the one with the most counts.
+        self._batches = sorted(
+            fits, key=lambda batch: max((fit.ceiling // fit.step for fit in fits[batch].values()), default=0)
+        )
         self._levels = levels
+        self._mixing = mixing
         self._fitter = fitter
         self._sums = sums
-        pairs = combinations(enumerate(self._batches), 2) if apart else ()
-        self._rivals = [(at, other_at) for (at, one), (other_at, other) in pairs if one.group is other.group]
+        self.wanted = tuple(batch.count for batch in self._batches)
+        self._nothing = sums.front({(0,) * (len(fits) - 1): 0})
+        self._steps = [
+            tuple(_step(batch, levels[depth:]) for batch in self._batches) for depth in range(len(levels) + 1)
+        ]
+        self._spreads = [tuple(batch.spread.get(level, batch.count) for batch in self._batches) for level in levels]
+        self._is_capped = any(level in batch.spread for batch in fits for level in levels[-1:])
         self._fronts: dict[Stock | Pile, Front] = {}
+        self._mixed: dict[Stock | Pile, Front] = {}
         self._cut_up: dict[Pile, list[tuple[Pile, int]]] = {}
         self._totals: dict[Hashable, list[Front]] = {}
+        self._splits: dict[Hashable, Shares] = {}
         self._seats: dict[tuple[Stock, Counts], dict[Batch, list[Seat]] | None] = {}
-        self.wanted = tuple(batch.count for batch in self._batches)
-        self._none = (0,) * len(self._batches)
-        self._nothing = sums.front({self._none[:-1]: 0})
 
-    def members(self, pile: Pile, depth: int = 0) -> Counter[Front]:
+    def choices(self, root: Pile) -> Iterator[Counter[Front]]:
+        """Yield the fronts of the root's members: once, or once for each kind of node that may be the mixed one."""
+        members = self._members(root, 0)
+        if self._mixing != "once":
+            yield members
+            return
+        self._mixed.update({part: self._of_node(cast(Stock, part), mixes=True) for part in root.parts})
+        for mixed, unmixed in {self._mixed[part]: self._fronts[part] for part in root.parts}.items():
+            yield members - Counter([unmixed]) + Counter([mixed])
+
+    def _members(self, pile: Pile, depth: int) -> Counter[Front]:
         fronts = Counter[Front]()
         for part, times in pile.parts.items():
             for piece, count in self._pieces(part, depth + 1):
@@ -131,12 +85,10 @@ class Fronts:
 
         Among that many nodes, a whole block must take the same counts, and those add up to whole runs by themselves.
         """
-        level, job = self._levels[-1] if self._levels else "", self._batches[0].job
-        is_capped = level in job.together or any(level in batch.spread for batch in self._batches)
-        if isinstance(stock, Stock) or depth < len(self._levels) or is_capped:
+        if isinstance(stock, Stock) or depth < len(self._levels) or self._is_capped:
             return [(stock, 1)]
         if stock not in self._cut_up:
-            size = math.lcm(*(self._step(batch, depth) // self._step(batch, depth + 1) for batch in self._batches))
+            size = math.lcm(*(step // on_node for step, on_node in zip(*self._steps[-2:], strict=True)))
             blocks = {
                 part: max(0, times - (size - 1) * (len(self._of(part, depth + 1).most) - 1)) // size
                 for part, times in stock.parts.items()
@@ -148,41 +100,39 @@ class Fronts:
     def _of(self, stock: Stock | Pile, depth: int) -> Front:
         if stock not in self._fronts:
             if isinstance(stock, Stock):
-                level, front = NODE, self._of_node(stock)
+                self._fronts[stock] = self._of_node(stock, mixes=self._mixing == "anywhere")
             else:
-                level, front = self._levels[depth - 1], self._running_totals(self._in_line(stock, depth))[-1]
-                steps = tuple(self._step(batch, depth) for batch in self._batches)
-                front = self._sums.cut(front, steps, tuple(b.spread.get(level, b.count) for b in self._batches))
-            if level in self._batches[0].job.together:
-                whole = {self.wanted[:-1]: self.wanted[-1]} if front.holds(self.wanted) else {}
-                front = self._sums.front({**self._nothing.most, **whole})
-            self._fronts[stock] = front
+                total = self._running_totals(self._in_line(stock, depth))[-1]
+                self._fronts[stock] = self._sums.cut(total, self._steps[depth - 1], self._spreads[depth - 1])
         return self._fronts[stock]
-
-    def _step(self, batch: Batch, depth: int) -> int:
-        runs = [run for level, run in batch.runs.items() if level not in self._levels[: depth - 1]]
-        return math.lcm(batch.node_step, batch.consecutive, *runs)
 
     def _fit(self, batch: Batch, stock: Stock) -> Fit | None:
         return fits_by_stock(batch, [stock], self._fitter).get(stock)
 
-    def _of_node(self, stock: Stock) -> Front:
+    def _of_node(self, stock: Stock, *, mixes: bool) -> Front:
         fits = [self._fit(batch, stock) for batch in self._batches]
         choices = [range(0, fit.ceiling + 1, fit.step) if fit else range(1) for fit in fits]
-        if math.prod(map(len, choices[:-1])) > _MOST_POINTS_ON_A_NODE:
-            raise TooLarge
-        limits, most = list(_limits(fits, stock)), {}
+        self._sums.spend(math.prod(map(len, choices[:-1])))
+        widths = [batch.width for batch in self._batches]
+        wanted, gpus = tuple(counts[-1] * width for counts, width in zip(choices, widths, strict=True)), self._nothing
+        for gpu, free in stock.free.items():
+            gpus = self._sums.add(gpus, self._sums.of_gpu(free, tuple(_on_gpu(fit, gpu) for fit in fits)), wanted)
+        limits = [([batch.needs.get(name, 0) for batch in self._batches], has) for name, has in stock.spare.items()]
+        pairs = () if mixes else combinations(enumerate(self._batches), 2)
+        rivals = [(one, other) for (one, first), (other, second) in pairs if first.group is second.group]
+        most = {}
         for others in product(*choices[:-1]):
             left = [(has - sum(map(mul, others, takes)), takes[-1]) for takes, has in limits]
+            left.append((gpus.most.get(tuple(map(mul, others, widths)), -1), widths[-1]))
             counts = (*others, min([choices[-1][-1], *(has // takes for has, takes in left if takes)]))
-            clashes = [other for one, other in self._rivals if counts[one] and counts[other]]
+            clashes = [other for one, other in rivals if counts[one] and counts[other]]
             if all(has >= 0 for has, _ in left) and all(at == len(others) for at in clashes):
                 most[others] = 0 if clashes else counts[-1] - counts[-1] % choices[-1].step
         return self._sums.front(most)
 
     def _in_line(self, pile: Pile, depth: int) -> tuple[tuple[Front, int], ...]:
         # The commonest first: most units then share most of their running totals.
-        return tuple(self.members(pile, depth).most_common())
+        return tuple(self._members(pile, depth).most_common())
 
     def _running_totals(self, members: Sequence[tuple[Front, int]]) -> list[Front]:
         if members not in self._totals:
@@ -195,6 +145,11 @@ class Fronts:
     def _split(self, pile: Pile, depth: int, counts: Counts) -> Shares:
         """Return what each member takes of counts that the unit holds."""
         members = self._in_line(pile, depth)
+        if (members, counts) not in self._splits:
+            self._splits[members, counts] = self._split_among(members, counts)
+        return self._splits[members, counts]
+
+    def _split_among(self, members: Sequence[tuple[Front, int]], counts: Counts) -> Shares:
         each = [front for front, times in members for _ in range(times)]
         shares: Shares = {}
         for front, rest in zip(reversed(each), reversed(self._running_totals(members)[:-1]), strict=True):
@@ -206,7 +161,7 @@ class Fronts:
 
     def can_be_seated(self, pile: Pile, shares: Shares, depth: int = 0) -> bool:
         """Return whether the nodes hold what their fronts promised."""
-        # GPUs differ only in how much is free, and each slot takes whole ones: the limits are all there is to it.
+        # Slots that take GPUs of their own, wherever those are, can always be seated.
         if not any(batch.stack or batch.inner_runs or batch.consecutive > 1 for batch in self._batches):
             return True
         return all(
@@ -215,8 +170,12 @@ class Fronts:
             else self.can_be_seated(part, self._split(part, depth + 1, counts), depth + 1)
             for whole in pile.parts
             for part, _ in self._pieces(whole, depth + 1)
-            for counts in shares.get(self._fronts[part], ())
+            for front in self._fronts_of(part)
+            for counts in shares.get(front, ())
         )
+
+    def _fronts_of(self, stock: Stock | Pile) -> list[Front]:
+        return [fronts[stock] for fronts in (self._mixed, self._fronts) if stock in fronts]
 
     def loads(self, root: Unit, shares: Shares) -> Loads:
         """Return a place for every slot, given shares that can be seated."""
@@ -225,16 +184,17 @@ class Fronts:
         def spread(unit: Unit, shares: Shares, wanted: Counts, depth: int) -> None:
             left = {front: own.elements() for front, own in shares.items()}
             for member in chain.from_iterable(map(self._in_pieces, unit.members)):
-                offer = next(left.get(self._fronts[member.stock], iter(())), self._none)
-                counts = tuple(map(min, offer, wanted))
+                offer = next((offer for front in self._fronts_of(member.stock) for offer in left.get(front, ())), ())
+                # The offers may add up to more than is needed; the last members in line take less.
+                if not any(counts := tuple(map(min, offer, wanted))):
+                    continue
                 wanted = tuple(map(sub, wanted, counts))
-                if any(counts) and isinstance(member, Unit):
+                if isinstance(member, Unit):
                     spread(member, self._split(member.stock, depth + 1, offer), counts, depth + 1)
-                elif any(counts) and not isinstance(member, Unit):
-                    seats = self._seat(member.stock, offer) or {}
-                    for batch, count in zip(self._batches, counts, strict=True):
-                        if count:
-                            loads[batch][member] = seats[batch][:count]
+                    continue
+                for batch, seats in (self._seat(member.stock, offer) or {}).items():
+                    if count := counts[self._batches.index(batch)]:
+                        loads[batch][member] = seats[:count]
 
         spread(root, shares, self.wanted, 0)
         return loads
@@ -270,11 +230,14 @@ class Fronts:
         return seats
 
 
-def _limits(fits: Sequence[Fit | None], stock: Stock) -> Iterator[tuple[Counts, int]]:
-    """Yield what a slot of each batch takes of something on the node, and how much of it there is."""
-    for resource, spare in stock.spare.items():
-        yield tuple(fit.batch.needs.get(resource, 0) if fit else 0 for fit in fits), spare
-    for gpus in {frozenset(fit.room) for fit in fits if fit}:
-        confined = [fit if fit and gpus.issuperset(fit.room) else None for fit in fits]
-        takes = tuple(fit.batch.width * weight(fit) if fit else 0 for fit in confined)
-        yield takes, worth_of_gpus(filter(None, confined)).total()
+def _step(batch: Batch, levels: Sequence[str]) -> int:
+    """Return the step of a unit that has these levels at and below it."""
+    runs = [*batch.inner_runs, *(run for run in batch.outer_runs if run[0] in levels)]
+    return math.lcm(batch.node_step, batch.consecutive, *(size for _, size in runs))
+
+
+def _on_gpu(fit: Fit | None, gpu: int) -> tuple[int, int]:
+    """Return how many slots the GPU has room for, and how much of it each keeps from the others."""
+    if fit is None or gpu not in fit.room:
+        return 0, 1
+    return min(fit.room[gpu], fit.ceiling), fit.share if fit.stacks else fit.stock.free[gpu]

@@ -54,6 +54,13 @@ class Stock:
         return {gpu: free for gpu, free in self.free.items() if gpu not in self.unhealthy}
 
 
+@dataclass(frozen=True, eq=False)
+class Pile:
+    """What a unit has to give: so many members with each stock. Like units share one object."""
+
+    parts: Mapping[Stock | Pile, int]
+
+
 @dataclass(eq=False, slots=True)
 class Host:
     node: Node

@@ -9,15 +9,18 @@ _NUMBERS = re.compile(r"([0-9]+)")
 
 def natural_order(names: Sequence[str]) -> list[int]:
     """Return the names' positions, with digits read as numbers. `n01` comes before `n1`."""
-    # Most names are one of a few stems and a number.
+    # Most names are one of a few stems and one of a few numbers.
     stems = [name.rstrip(digits) for name in names]
-    padded = _padded(set(stems))
-    keys = [f"{padded[stem]}\0{name[len(stem) :].zfill(24)}\0{name}" for stem, name in zip(stems, names, strict=True)]
+    numbers = list(map(str.removeprefix, names, stems))
+    padded = _padded({*stems, *numbers})
+    keys = [
+        f"{padded[stem]}{padded[number]}\0\0{name}" for stem, number, name in zip(stems, numbers, names, strict=True)
+    ]
     return sorted(range(len(names)), key=keys.__getitem__)
 
 
-def _padded(stems: Collection[str]) -> dict[str, str]:
+def _padded(texts: Collection[str]) -> dict[str, str]:
     """Return each with its numbers of one length, and set off by a character that sorts before any other."""
-    parts = _NUMBERS.split("\n".join(stems))
+    parts = _NUMBERS.split("\n".join(texts))
     parts[1::2] = ["\0" + number.zfill(24) for number in parts[1::2]]
-    return dict(zip(stems, "".join(parts).split("\n"), strict=False))
+    return dict(zip(texts, "".join(parts).split("\n"), strict=False))

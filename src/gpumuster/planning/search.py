@@ -7,7 +7,7 @@ from gpumuster.planning.construct import Constructor
 from gpumuster.planning.counting import Counting
 from gpumuster.planning.exact import Outcome
 from gpumuster.planning.fit import Fitter
-from gpumuster.planning.fleet import Draft, Fleet, as_fleet
+from gpumuster.planning.fleet import Draft, Fleet, as_fleet, by_units
 from gpumuster.planning.hosts import Host, Seating
 from gpumuster.planning.job import Job
 from gpumuster.planning.milp import Budget
@@ -49,7 +49,7 @@ class Search:
 
     def best(self, job: Job, hosts: Fleet | Sequence[Host]) -> Outcome:
         fleet = as_fleet(hosts)
-        if len(job.batches) > 1 and self.counting.fits(job, fleet) is False:
+        if self.counting.fits(job, fleet) is False:
             return "none"
         return self._solve(job, fleet, Fitter(fleet.hosts), ranked=True)
 
@@ -74,12 +74,9 @@ class Search:
 
     def _distinct_cells(self, job: Job, fleet: Fleet, supply: Supply, ranked_by: Sequence[str]) -> list[Fleet]:
         """Return one of each kind of place that the gang's `together` allows, the most promising first."""
-        cells: dict[tuple[str | None, ...], list[Host]] = {}
-        for host in supply.usable(fleet):
-            cells.setdefault(tuple(map(host.unit, job.together)), []).append(host)
         levels = [level for level in dict.fromkeys((*ranked_by, *job.ruled_levels)) if level not in job.together]
         kinds: dict[Hashable, list[Host]] = {}
-        for units, cell in cells.items():
+        for units, cell in by_units(supply.usable(fleet), job.together).items():
             if None not in units:
                 numbers: dict[Hashable, int] = {}
                 layout = [

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from fractions import Fraction
 from itertools import pairwise
 from typing import Literal
 
-from gpumuster.planning.fronts import Counts, Front, Shares
+from gpumuster.planning.fronts import Shares
 from gpumuster.planning.milp import Budget, Model, scaled
+from gpumuster.planning.sums import Counts, Front
 
 
 def share_out(units: Mapping[Front, int], wanted: Counts, budget: Budget | None) -> Shares | Literal["none", "unknown"]:
@@ -40,8 +40,8 @@ def _by_slope(units: Mapping[Front, int], first: int, second: int) -> Shares | L
     return "none"
 
 
-def _price(before: Counts, after: Counts) -> Fraction:
-    return Fraction(before[1] - after[1], after[0] - before[0])
+def _price(before: Counts, after: Counts) -> float:
+    return (before[1] - after[1]) / (after[0] - before[0])
 
 
 def _hull(front: Front) -> list[Counts]:

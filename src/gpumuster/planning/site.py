@@ -31,7 +31,7 @@ class Site:
 
     def grown(self, fleet: Fleet, models: Iterable[tuple[Node, int]]) -> Draft:
         """Return the fleet with so many new nodes like each model, as far as the gang could use them."""
-        draft = Draft(fleet)
+        draft = Draft(fleet, self.job)
         new = (copy for model, count in models for copy in copies(model, count, self.job))
         for position, (node, count) in enumerate(new, start=len(fleet.hosts)):
             draft.add(Host(node, self.stockroom.stock(node, ()), position), count)

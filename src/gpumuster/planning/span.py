@@ -51,16 +51,16 @@ class Supply:
     def __init__(self, batches: Sequence[Batch], stocks: Iterable[Stock], fitter: Fitter) -> None:
         self.fits = {batch: fits_by_stock(batch, stocks, fitter) for batch in batches}
         self.need = sum(
-            batch.count * batch.width * min(map(weight, own.values()), default=WHOLE)
+            batch.count * batch.width * min(map(_weight, own.values()), default=WHOLE)
             for batch, own in self.fits.items()
         )
         by_stock: dict[Stock, list[Fit]] = {}
         for own in self.fits.values():
             for stock, fit in own.items():
                 by_stock.setdefault(stock, []).append(fit)
-        self._on_gpu = {stock: worth_of_gpus(fits) for stock, fits in by_stock.items()}
+        self._on_gpu = {stock: _worth_of_gpus(fits) for stock, fits in by_stock.items()}
         self.on_node = {
-            stock: min(sum(fit.ceiling * fit.batch.width * weight(fit) for fit in fits), self._on_gpu[stock].total())
+            stock: min(sum(fit.ceiling * fit.batch.width * _weight(fit) for fit in fits), self._on_gpu[stock].total())
             for stock, fits in by_stock.items()
         }
 
@@ -99,12 +99,12 @@ class Supply:
         return tuple(least)
 
 
-def weight(fit: Fit) -> int:
+def _weight(fit: Fit) -> int:
     """Return how much of each of its GPUs a slot keeps from the rest of the gang."""
     return fit.share if fit.stacks else WHOLE
 
 
-def worth_of_gpus(fits: Iterable[Fit]) -> Counter[int]:
+def _worth_of_gpus(fits: Iterable[Fit]) -> Counter[int]:
     """Return the most weight that these fits could put on each GPU of their node."""
     worth = Counter[int]()
     for fit in fits:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 
 from gpumuster.planning.fit import Fit, Fitter
-from gpumuster.planning.fleet import Fleet, Pile, Unit
-from gpumuster.planning.hosts import Load, Stock
+from gpumuster.planning.fleet import Fleet, Unit
+from gpumuster.planning.hosts import Load, Pile, Stock
 from gpumuster.planning.job import Batch
 from gpumuster.planning.layers import Layers
 from gpumuster.planning.ranking import Ranker, Shape

@@ -7,6 +7,7 @@ from gpumuster.model import words
 from gpumuster.model.cluster import Node, Scalable, altered
 from gpumuster.model.plan import Fix
 from gpumuster.planning.fixes.trial import Trial, first
+from gpumuster.planning.fleet import by_units
 from gpumuster.planning.hosts import Stock
 from gpumuster.planning.layers import Path
 from gpumuster.planning.site import Site
@@ -47,12 +48,12 @@ def _kinds_of_node(site: Site) -> Iterator[Node]:
     levels = site.job.ruled_levels
     free = {stock: sum(stock.free.values()) for stock in site.now.stocks}
     free_in = Counter[Hashable]()
-    by_hardware: dict[Stock, dict[Path, Node]] = {}
-    for path, hosts in site.now.cells(levels):
-        units = tuple(map(hosts[0].unit, levels))
+    by_hardware: dict[Stock, dict[Path, Node]] = {stock: {} for stock in site.idle.stocks}
+    idle = site.idle.hosts
+    for path, hosts in by_units(site.now.hosts, levels).items():
         free_in.update(dict.fromkeys(zip(levels, path, strict=True), sum([free[host.stock] for host in hosts])))
         for host in hosts:
-            by_hardware.setdefault(site.idle.hosts[host.position].stock, {}).setdefault(units, host.node)
+            by_hardware[idle[host.position].stock].setdefault(path, host.node)
     for nodes in by_hardware.values():
         roomiest = sorted(nodes, key=lambda units: [-free_in[unit] for unit in zip(levels, units, strict=True)])
         yield from map(nodes.__getitem__, roomiest[: max(1, _KINDS_TRIED // len(by_hardware))])

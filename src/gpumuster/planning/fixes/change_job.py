@@ -105,7 +105,7 @@ def _still_excluded(trial: Trial, changes: Changes) -> list[str] | None:
     """Return what can stay in `exclude_nodes`, given changes that remove the field and fit."""
     job, excluded = Job.of(changed(trial.gang, changes)), dict.fromkeys(trial.gang.exclude_nodes)
     fleet = trial.fleet_for(job)
-    hosts, draft = {host.node.name: host for host in fleet.hosts if host.node.name in excluded}, Draft(fleet)
+    hosts, draft = {host.node.name: host for host in fleet.hosts if host.node.name in excluded}, Draft(fleet, job)
 
     def admit(name: str, is_admitted: bool) -> None:
         draft.restock(hosts[name], hosts[name].stock if is_admitted else None)

@@ -49,7 +49,8 @@ class _Holdings:
                     self.gpu[use.by] += sum([to_units(share) for gpu, share in use.gpu.items() if gpu in healthy])
         free = gpu_totals(Counter([host.stock for host in site.now.hosts if idle[host.position].stock in usable]))[1]
         self._missing = gpu_needed(trial.job, site.now.stocks) - free
-        self._draft = Draft(site.now)
+        self._draft = Draft(site.now, trial.job)
+        self._lens = site.now.lens(trial.job)
         self._ended: set[str] = set()
         self._freed = 0
         self._rooms: dict[Stock, float] = {}
@@ -161,7 +162,7 @@ class _Holdings:
 
     def _room_on(self, stock: Stock) -> float:
         """Return the same for one node, with the rules of wider levels aside."""
-        if stock not in self._rooms:
+        if (stock := self._lens(stock)) not in self._rooms:
             batches = self._trial.job.batches
             fits = [
                 fit

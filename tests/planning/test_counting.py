@@ -1,0 +1,102 @@
+"""Counting on kinds of node, against the solver, on clusters too large for brute force."""
+
+import random
+from collections import Counter
+
+import pytest
+
+import gpumuster as gm
+from gpumuster.model.words import natural_key
+from gpumuster.planning import counting, exact
+from gpumuster.planning.fleet import Draft
+from gpumuster.planning.name_order import natural_order
+from gpumuster.planning.order import seat_ranks
+from gpumuster.planning.planner import site_of
+from gpumuster.planning.search import verdict_budget
+from tests.planning.cases import sometimes
+
+
+def random_racks(rng):
+    kinds = [{rng.randrange(4): rng.choice([0.2, 0.5, 1]) for _ in range(rng.choice([1, 2]))} for _ in range(2)]
+    return [
+        {
+            "name": f"r{rack}n{number}",
+            "gpus": 4,
+            "cpu": 8,
+            "numa": [[0, 1], [2, 3]],
+            "topology": {"spine": f"s{rack // 2}", "rack": f"r{rack}"},
+            **sometimes(rng, 0.3, used=[{"by": "x", "gpu": rng.choice(kinds), "cpu": rng.randrange(4)}]),
+        }
+        for rack in range(rng.randint(1, 3))
+        for number in range(rng.choice([1, 2, 3, 7]))
+    ]
+
+
+def random_rules(rng, gpus):
+    size = rng.choice([2, 4, 6, 8])
+    rules = [{"together": {level: size}} for level in ("rack", "rack", "spine")]
+    rules += [{"ranks_per_node": 2, "together": {"rack": size}}, {"spread": {rng.choice(["node", "rack"]): size}}]
+    rules += [{"together": {"numa": 2}}, {"consecutive": 2}, {}, {}, {}]
+    rule = rng.choice(rules)
+    step = size if rule else 1
+    return {"ranks": step * max(1, round(gpus * rng.uniform(0.6, 1.1) / step)), **rule}
+
+
+def tight_case(seed):
+    """Roles that come close to filling the cluster."""
+    rng = random.Random(seed)
+    nodes = random_racks(rng)
+    together = sometimes(rng, 0.15, **{rng.choice(["node", "rack", "spine"]): "all"})
+    gpus = 4 * (1 if "node" in together else len(nodes))
+    if rng.random() < 0.3:
+        roles = {"a": {**random_rules(rng, gpus), "gpu": 0.6}, "b": {**random_rules(rng, gpus), "gpu": 0.3}}
+        roles["b"]["colocate"] = "a"
+    else:
+        names = rng.choice(["ab", "ab", "abc"])
+        extras = [{}, {}, {"gpu": 0.5}, {"gpu": 0.4, "stack": True}, {"gpu": 0.3, "stack": True}, {"cpu": 3}]
+        roles = {name: {**random_rules(rng, gpus / len(names)), **rng.choice(extras)} for name in names}
+    return site_of(gm.Gang(roles=roles, together=together), gm.Cluster(nodes=nodes))
+
+
+def check_counting(seed):
+    """Return what counting says, once a placement that passes the rules, or the solver's proof, bears it out."""
+    site = tight_case(seed)
+    job, counter = site.job, counting.Counting(verdict_budget())
+    counted = counter.fits(job, site.now)
+    cells = {tuple(map(host.unit, job.together)) for host in site.now.hosts}
+    cells = [[host for host in site.now.hosts if tuple(map(host.unit, job.together)) == cell] for cell in cells]
+    loads = counted and len(cells) == 1 and len(job.batches) > 1 and counter.loads(job, site.now)
+    if loads:
+        assert seat_ranks(job, loads, site.levels), seed
+    elif counted is not None:
+        solved = [exact.solve(job, cell, [], verdict_budget(), ranked=False) for cell in cells]
+        assert "unknown" in solved or counted == any(outcome != "none" for outcome in solved), seed
+    return counted
+
+
+def test_several_roles_are_counted_right_and_nearly_always(monkeypatch):
+    monkeypatch.setattr(counting, "_FEW_NODES", 0)
+    said = Counter(map(check_counting, range(120)))
+    assert min(said[True], said[False]) > 30
+    assert said[None] < 12
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_draft_counts_as_the_cluster_that_it_stands_for(seed):
+    site, rng = tight_case(seed), random.Random(seed)
+    draft, batch = Draft(site.now, site.job), site.job.batches[0]
+    for step in range(8):
+        host = rng.choice(site.now.hosts)
+        if step == 4:
+            draft.add(site.stockroom.hosts([host.node], idle=True)[0], 3)
+        else:
+            draft.restock(host, rng.choice([None, host.stock, site.idle.hosts[host.position].stock]))
+        assert counting.Counting().room(batch, draft) == counting.Counting().room(batch, draft.written_out())
+
+
+def test_many_names_are_ordered_as_their_natural_keys_are():
+    rng = random.Random(0)
+    names = list(
+        {"".join(rng.choices(["n", "-", " ", "é", "0", "1", "10", "9"], k=rng.randint(1, 5))) for _ in range(2000)}
+    )
+    assert [names[at] for at in natural_order(names)] == sorted(names, key=lambda name: (natural_key(name), name))
