@@ -76,9 +76,9 @@ def check_counting(seed):
 
 def test_several_roles_are_counted_right_and_nearly_always(monkeypatch):
     monkeypatch.setattr(counting, "_FEW_NODES", 0)
-    said = Counter(map(check_counting, range(120)))
-    assert min(said[True], said[False]) > 30
-    assert said[None] < 12
+    said = Counter(map(check_counting, range(200)))
+    assert min(said[True], said[False]) > 60
+    assert said[None] < 15
 
 
 @pytest.mark.parametrize("seed", range(20))

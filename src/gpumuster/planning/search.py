@@ -58,9 +58,7 @@ class Search:
             return self._solve_on(job, fleet, fitter, ranked)
         found: list[Seating] = []
         refusal: Outcome = "none"
-        for cell in self._distinct_cells(
-            job, fleet, Supply(job.batches, fleet.stocks, fitter), self.levels if ranked else ()
-        ):
+        for cell in _distinct_cells(job, fleet, fitter, self.levels if ranked else ()):
             if self.counting.fits(job, cell) is False:
                 continue
             outcome = self._solve_on(job, cell, fitter, ranked)
@@ -71,24 +69,6 @@ class Search:
             elif outcome == "unknown":
                 refusal = outcome
         return min(found, key=lambda seating: span_of(seating, self.levels)) if found else refusal
-
-    def _distinct_cells(self, job: Job, fleet: Fleet, supply: Supply, ranked_by: Sequence[str]) -> list[Fleet]:
-        """Return one of each kind of place that the gang's `together` allows, the most promising first."""
-        levels = [level for level in dict.fromkeys((*ranked_by, *job.ruled_levels)) if level not in job.together]
-        kinds: dict[Hashable, list[Host]] = {}
-        for units, cell in by_units(supply.usable(fleet), job.together).items():
-            if None not in units:
-                numbers: dict[Hashable, int] = {}
-                layout = [
-                    numbers.setdefault((level, host.span(level)), len(numbers)) for level in levels for host in cell
-                ]
-                kinds.setdefault((*layout, *[host.stock for host in cell]), cell)
-
-        def promise(cell: Fleet) -> tuple[Span, int]:
-            return supply.least_span(cell, ranked_by), supply.total(cell.stocks)
-
-        roomy = (cell for cell in map(Fleet, kinds.values()) if supply.total(cell.stocks) >= supply.need)
-        return sorted(roomy, key=promise)
 
     def _solve_on(self, job: Job, fleet: Fleet, fitter: Fitter, ranked: bool) -> Outcome:
         levels = self.levels if ranked else ()
@@ -120,3 +100,21 @@ class Search:
             return seating
         better = exact.solve(job, supply.usable(fleet), self.levels, self._ranking, ranked=True)
         return better if not isinstance(better, str) and span_of(better, self.levels) < span else seating
+
+
+def _distinct_cells(job: Job, fleet: Fleet, fitter: Fitter, ranked_by: Sequence[str]) -> list[Fleet]:
+    """Return one of each kind of place that the gang's `together` allows, the most promising first."""
+    supply = Supply(job.batches, fleet.stocks, fitter)
+    levels = [level for level in dict.fromkeys((*ranked_by, *job.ruled_levels)) if level not in job.together]
+    kinds: dict[Hashable, list[Host]] = {}
+    for units, cell in by_units(supply.usable(fleet), job.together).items():
+        if None not in units:
+            numbers: dict[Hashable, int] = {}
+            layout = [numbers.setdefault((level, host.span(level)), len(numbers)) for level in levels for host in cell]
+            kinds.setdefault((*layout, *[host.stock for host in cell]), cell)
+
+    def promise(cell: Fleet) -> tuple[Span, int]:
+        return supply.least_span(cell, ranked_by), supply.total(cell.stocks)
+
+    roomy = (cell for cell in map(Fleet, kinds.values()) if supply.total(cell.stocks) >= supply.need)
+    return sorted(roomy, key=promise)

@@ -40,6 +40,9 @@ class Sums:
     def front(self, most: Mapping[Counts, int]) -> Front:
         return self._known.setdefault(frozenset(most.items()), Front(most))
 
+    def nothing(self, batches: int) -> Front:
+        return self.front({(0,) * (batches - 1): 0})
+
     def of_gpu(self, free: int, tenants: tuple[tuple[int, int], ...]) -> Front:
         """Return the front of one GPU, given for each batch the most slots on it and what each of them takes."""
         if (free, tenants) not in self._known:

@@ -10,6 +10,7 @@ from gpumuster.model.cluster import capacity, held
 from gpumuster.model.levels import NODE
 from gpumuster.model.plan import Fix
 from gpumuster.planning.evidence import gpu_needed
+from gpumuster.planning.fit import Fit
 from gpumuster.planning.fixes.trial import Trial, needed
 from gpumuster.planning.fleet import Draft, by_span
 from gpumuster.planning.hosts import Host, Stock, gpu_totals
@@ -34,8 +35,8 @@ def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
 class _Holdings:
     def __init__(self, trial: Trial, spared: Collection[str]) -> None:
         self._trial = trial
-        site, fitter = trial.site, trial.search.counting.fitter
-        usable = {stock for batch in trial.job.batches for stock in fits_by_stock(batch, site.idle.stocks, fitter)}
+        site = self._site = trial.site
+        usable = {stock for stock in site.idle.stocks if any(self._fits_on(stock))}
         idle = site.idle.hosts
         self._hosts = [host for host in site.in_use if idle[host.position].stock in usable]
         self._on: dict[str, list[Host]] = {}
@@ -61,14 +62,10 @@ class _Holdings:
     def _left(self, host: Host, ended: Collection[str]) -> Stock:
         """Return what the host has once these holders have ended."""
         used = [use for use in host.node.used if use.by not in ended]
-        site = self._trial.site
-        return (
-            host.stock
-            if len(used) == len(host.node.used)
-            else site.stockroom.less(site.idle.hosts[host.position].stock, used)
-        )
+        return self._site.stockroom.less(self._site.idle.hosts[host.position].stock, used)
 
     def _end(self, by: str, has_ended: bool) -> None:
+        """End a holder in the draft, or bring it back."""
         self._ended ^= {by}
         self._freed += self.gpu[by] if has_ended else -self.gpu[by]
         for host in self._on[by]:
@@ -114,7 +111,7 @@ class _Holdings:
     def _by_weight(self, holders: Sequence[str]) -> list[str]:
         """Order by the largest part of any resource that a holder has, since GPU need not be what is short."""
         weight = defaultdict[str, float](float)
-        for host in self._trial.site.in_use:
+        for host in self._site.in_use:
             for use in host.node.used:
                 parts = [units / (capacity(host.node, name) or units) for name, units in held(use).items()]
                 weight[use.by] += max([*parts, sum(use.gpu.values()) / max(1, len(host.stock.free))])
@@ -122,7 +119,7 @@ class _Holdings:
 
     def _by_yield(self, level: str, order: Sequence[str]) -> tuple[str, ...]:
         """Put first the units of a level where ending few holders makes much room."""
-        stocks = self._trial.site.now.stocks
+        stocks = self._site.now.stocks
         now = sum(self._room_on(stock) * times for stock, times in stocks.items()) if level == NODE else self._room()
         lacking = 1 - now if now < 1 else 1
         place = {by: number for number, by in enumerate(order)}
@@ -163,11 +160,10 @@ class _Holdings:
     def _room_on(self, stock: Stock) -> float:
         """Return the same for one node, with the rules of wider levels aside."""
         if (stock := self._lens(stock)) not in self._rooms:
-            batches = self._trial.job.batches
-            fits = [
-                fit
-                for batch in batches
-                for fit in fits_by_stock(batch, [stock], self._trial.search.counting.fitter).values()
-            ]
-            self._rooms[stock] = sum(fit.capacity / fit.batch.count for fit in fits) / len(batches)
+            parts = [fit.capacity / fit.batch.count for fit in self._fits_on(stock)]
+            self._rooms[stock] = sum(parts) / len(self._trial.job.batches)
         return self._rooms[stock]
+
+    def _fits_on(self, stock: Stock) -> Iterator[Fit]:
+        for batch in self._trial.job.batches:
+            yield from fits_by_stock(batch, [stock], self._trial.search.counting.fitter).values()
