@@ -28,6 +28,7 @@ __all__ = [
     "Rank",
     "Role",
     "adopt",
+    "diagnose",
     "discover",
     "load_cluster",
     "load_gang",
@@ -41,6 +42,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from gpumuster.discovery.probe import discover
     from gpumuster.discovery.report import Discovery
+    from gpumuster.hangs.diagnose import diagnose
     from gpumuster.runtime.adopt import adopt
     from gpumuster.runtime.pending import wait
     from gpumuster.runtime.pending.why import Pending, why

@@ -1,7 +1,6 @@
 """The commands, in the order of `muster --help`."""
 
-from importlib import import_module
-from importlib.util import find_spec
+from gpumuster.cli import discover, doctor, hang, plan, run, simulate, snapshot, start, status, why
 
-_NAMES = ("run", "plan", "why", "status", "snapshot", "hang", "discover", "start", "doctor", "simulate")
-COMMANDS = {name: import_module(f"gpumuster.cli.{name}") for name in _NAMES if find_spec(f"gpumuster.cli.{name}")}
+_MODULES = (run, plan, why, status, snapshot, hang, discover, start, doctor, simulate)
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
