@@ -45,10 +45,6 @@ class Tally(Counter):
     def __init__(self):
         super().__init__()
         self.pids = set()
-        handler = logging.Handler()
-        handler.emit = lambda record: self.update(["races lost"] * ("lost a race" in record.getMessage()))
-        logging.getLogger("gpumuster").addHandler(handler)
-        logging.getLogger("gpumuster").setLevel(logging.INFO)
 
 
 def _ask(placement, tally, *, by_actors):
@@ -114,9 +110,10 @@ def at_step(number, event):
 def churn(name, seed, actors_every):
     """Run gangs until standard input closes."""
     rng, tally = random.Random(f"{name} {seed}"), Tally()
-    while not tally["placements"] or not select.select([sys.stdin], [], [], 0)[0]:
-        run_gang(*jobs.random_job(rng, name), tally, by_actors=rng.randrange(int(actors_every)) == 0)
-        time.sleep(rng.uniform(0, 0.2))
+    with jobs.counting_races(tally):
+        while not tally["placements"] or not select.select([sys.stdin], [], [], 0)[0]:
+            run_gang(*jobs.random_job(rng, name), tally, by_actors=rng.randrange(int(actors_every)) == 0)
+            time.sleep(rng.uniform(0, 0.2))
     print(json.dumps([tally, list(tally.pids)]))
 
 

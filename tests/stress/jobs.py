@@ -1,5 +1,8 @@
 """The gangs that the stress runs ask for, and the judge of what they get, which shares no code with the planner."""
 
+import contextlib
+import logging
+
 from tests.planning import oracle
 
 
@@ -53,3 +56,22 @@ def judge(job, layout, placement, told):
 
 def ranks_of(placement):
     return [rank for ranks in placement.values() for rank in ranks]
+
+
+@contextlib.contextmanager
+def counting_races(tally):
+    """Count lost races, and keep the log of waits from the terminal."""
+
+    def count(record):
+        tally["races lost"] += "lost a race" in record.msg
+        tally["placements with padded shares"] += "0.5001" in record.msg
+        return False
+
+    logger = logging.getLogger("gpumuster")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(count)
+    try:
+        yield
+    finally:
+        logger.removeFilter(count)
+        logger.setLevel(logging.NOTSET)

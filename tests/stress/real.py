@@ -61,7 +61,7 @@ def rivals(cluster, count, seed, actors_every, tally):
         for each in drivers:
             said = each.stdout.read()
             assert each.wait() == 0, "a rival driver failed"
-            counts, pids = json.loads(said.splitlines()[-1])
+            counts, pids = json.loads(next(line for line in said.splitlines() if line.startswith("[{")))
             tally.update(counts)
             tally.pids.update(pids)
 
@@ -80,7 +80,7 @@ def replacements(cluster, rng, tally):
 def run(seed, *, drivers, seconds, steps_tried=None, actors_every=10):
     """Disturb each step of reserving, or `steps_tried` of them, and go on for `seconds` at the least."""
     rng, tally, until = random.Random(seed), driver.Tally(), time.monotonic() + seconds
-    with mortal.start(list(map(jobs.node, NODES))) as cluster:
+    with mortal.start(list(map(jobs.node, NODES))) as cluster, jobs.counting_races(tally):
         with driver.at_step(-1, None) as steps:
             gm.place(gm.Gang(**driver.STEERED)).release()
         tally["steps"] = len(steps)

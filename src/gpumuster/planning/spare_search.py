@@ -49,9 +49,11 @@ class _Need:
         return max(self.worth.values())
 
     @property
-    def is_even(self) -> bool:
-        """Whether every rank has the same company, without which counting proves nothing."""
-        return len({role.ranks for role in self.roles}) == 1
+    def core(self) -> "_Need":
+        """The need of the longest roles alone. All of their ranks have the same company, so counting is proof."""
+        longest = max(role.ranks for role in self.roles)
+        worth = {name: most for name, most in self.worth.items() if self.gang.roles[name].ranks == longest}
+        return _Need(self.gang, self.count, worth)
 
     @property
     def binding_runs(self) -> list[tuple[str, int]]:
@@ -82,8 +84,9 @@ def _needs(gang: Gang, ranks: Sequence[PlannedRank]) -> list[_Need]:
 
 
 def _grown(gang: Gang, needs: Sequence[_Need]) -> Gang:
-    """Return a gang with the spares as further ranks, and only rules that hold for them too. It fits if they do."""
-    roles = {name: attrs.evolve(role, spares=0) for name, role in gang.roles.items()}
+    """Return a gang with the spares as further ranks, and only the rules that hold for them too."""
+    leaders = {leader(gang, name) for need in needs for name in need.worth}
+    roles = {name: role for name, role in gang.roles.items() if leader(gang, name) not in leaders}
     for need in needs:
         counts = {name: gang.roles[name].ranks + need.count * most for name, most in need.worth.items()}
         for name, role in part_of(gang, counts).roles.items():
@@ -109,15 +112,26 @@ class SpareSearch:
         needs = _needs(self._gang, ranks)
         if found := self._with_spares(ranks, needs):
             return found
+        if self._too_large(needs) or self._homeless(needs):
+            return "none"
         grown = seated(Job.of(_grown(self._gang, needs)), self._hosts, self._levels)
-        if any(need.is_even and self._offer(need, self._hosts) is None for need in needs):
-            return "none"
-        if grown == "none" and all(need.is_even for need in needs):
-            return "none"
         for other in (self._cut_back(grown, needs), self._one_by_one(needs)):
             if other and (found := self._with_spares(other, needs)):
                 return found
         return "unknown"
+
+    def _too_large(self, needs: Sequence[_Need]) -> Job | None:
+        """Return a job that is proven not to fit, and would if the gang and its spares did."""
+        job = Job.of(_grown(self._gang, [need.core for need in needs]))
+        return job if Search([]).fits(job, self._hosts) is False else None
+
+    def _homeless(self, needs: Sequence[_Need]) -> _Need | None:
+        """Return spares that are proven to have no place, even without the gang's other roles."""
+        for need in needs:
+            able = sum(bool(self._seats.on(host, need.worth)) for host in self._hosts)
+            if able < need.count or self._offer(need.core, self._hosts) is None:
+                return need
+        return None
 
     def _beside(self, ranks: Ranks) -> list[Host]:
         held = on_nodes(ranks)
@@ -241,12 +255,13 @@ class SpareSearch:
         if isinstance(ranks, str):
             return causes.explain(self._job, self._hosts, is_idle=is_idle)
         needs = _needs(self._gang, ranks)
-        grown = Job.of(_grown(self._gang, needs))
-        if Search([]).fits(grown, self._hosts) is False:
+        if core := self._too_large(needs):
+            grown = Job.of(_grown(self._gang, needs))
+            grown = grown if Search([]).fits(grown, self._hosts) is False else core
             counting = f"Counting {words.some(list(map(str, needs)))}"
             found = causes.explain(grown, self._hosts, is_idle=is_idle)
             return tuple(attrs.evolve(cause, text=f"{counting}: {cause.text}") for cause in found)
-        need = next(need for need in needs if self._offer(need, self._hosts) is None)
+        need = self._homeless(needs) or needs[0]
         tied = " and ".join(dict(need.binding_runs))
         where = f"a node of its own{f' in a {tied} that the ranks use' * bool(tied)}"
         text = f"The ranks fit, but not with {need}: each needs {where}, and too few have room."

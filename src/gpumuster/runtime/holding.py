@@ -141,7 +141,8 @@ class _Mending(Demand):
         # As they were when they were won: a GPU that has fallen sick since does not unseat a rank.
         self.nodes = {berth.live.id: altered(berth.live.node, name=berth.planned.node) for berth in self._held}
         if self.lost:
-            self.waiting = repair.missing(self.gang, self.lost)
+            # Its survivors hold GPUs meanwhile, perhaps those that a gang which came earlier waits for.
+            self.waiting = attrs.evolve(repair.missing(self.gang, self.lost), priority=self.gang.priority + 1)
 
     def _names(self, cluster: Cluster) -> dict[str, str]:
         """Return the present name of each node that is held. It changes when a namesake comes or goes."""

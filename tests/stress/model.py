@@ -1,0 +1,326 @@
+"""A model of Ray, as far as reserving uses it, with the habits that make reserving hard.
+
+Every call takes time, during which others act. Free resources are reported as sums, and late. Bundles are allocated in
+list order, each on the fullest GPU that fits. A refusal may be stale, and a refused group is tried again. A removal
+takes effect later. A dead node looks alive for a while, and its bundles then stay pending for ever.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import sys
+import threading
+from dataclasses import asdict, dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+from gpumuster.runtime import attempts, hardware, place, private, probes, tickets
+from gpumuster.runtime.private import autoscaler, requests
+from tests.stress import jobs
+from tests.stress.timeline import Timeline
+
+ONE = 10_000
+_current = threading.local()
+
+
+class Killed(BaseException):
+    """The driver's process has ended, so nothing that it still tries reaches Ray."""
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    calls_left: float = float("inf")  # before its fate strikes
+    fate: type = Killed
+    is_alive: bool = True
+
+
+@dataclass(eq=False)
+class Machine:
+    id: str
+    name: str
+    free: list = field(default_factory=lambda: [ONE] * 4)
+    tasks: dict = field(default_factory=dict)
+    is_up: bool = True
+    looks_alive: bool = True
+
+    def take(self, units):
+        """Return the units taken of each GPU, or None."""
+        if units >= ONE:
+            slots = [slot for slot, room in enumerate(self.free) if room == ONE][: units // ONE]
+        else:
+            slots = [slot for _, slot in sorted((room, slot) for slot, room in enumerate(self.free) if room >= units)]
+        taken = dict.fromkeys(slots[: -(-units // ONE)], min(units, ONE))
+        if sum(taken.values()) < units:
+            return None
+        for slot, part in taken.items():
+            self.free[slot] -= part
+        return taken
+
+    def give_back(self, taken):
+        for slot, part in taken.items():
+            self.free[slot] += part
+
+
+@dataclass(eq=False)
+class Group:
+    id: str
+    name: str
+    job: Job
+    asked: list  # each bundle's machine and resources
+    taken: list = field(default_factory=list)
+    state: str = "PENDING"
+    scheduling_state: str = "QUEUED"
+
+
+def call(method):
+    """Make the method a call that a driver sends to Ray. Its fate can strike before the effect or after it."""
+
+    @functools.wraps(method)
+    def sent(self, *arguments, **options):
+        self._in_flight()
+        answer = method(self, *arguments, **options)
+        self._in_flight()
+        return answer
+
+    return sent
+
+
+class Ray:
+    def __init__(self, rng):
+        self.rng, self.clock = rng, Timeline()
+        self.machines, self.groups, self.jobs, self.store, self._ever = {}, {}, {}, {}, {}
+        self._ids, self._sums, self._last_removal = itertools.count(1), {}, -1.0
+        self._report()
+
+    def _new_id(self):
+        return f"{next(self._ids):08x}"
+
+    def become_a_driver(self, **fate):
+        job = _current.job = Job(self._new_id(), **fate)
+        self.jobs[job.id] = job
+        return job
+
+    def _in_flight(self):
+        job = _current.job
+        job.calls_left -= 1
+        if job.calls_left == 0 and job.fate is Killed:
+            job.is_alive = False
+            self.clock.after(0.1, lambda: self._end(job))
+        if job.calls_left == 0 or not job.is_alive:
+            raise job.fate
+        self.clock.sleep(self.rng.expovariate(1000) if self.rng.random() < 0.99 else self.rng.uniform(0, 0.2))
+
+    def _end(self, job):
+        del self.jobs[job.id]
+        for group in self.groups_of(job):
+            self.remove(group)
+
+    def groups_of(self, job):
+        return [group for group in self.groups.values() if group.job is job]
+
+    def _report(self):
+        self._sums = {each.id: {"GPU": sum(each.free), "CPU": 64 * ONE} for each in self.machines.values()}
+        self.clock.after(0.1, self._report)
+
+    def join(self, name):
+        machine = Machine(self._new_id(), name)
+        self.machines[machine.id] = machine
+        self.store[hardware._NAMESPACE, machine.id] = json.dumps(asdict(hardware.Facts())).encode()
+        return machine
+
+    def kill(self, machine):
+        def notice():
+            machine.looks_alive = False
+            for group in self.groups.values():
+                if group.state == "CREATED" and any(own is machine for own, _ in group.asked):
+                    group.state = "RESCHEDULING"
+
+        machine.is_up = False
+        self.clock.after(self.rng.uniform(0, 2), notice)
+
+    def run_task(self, machine, units, seconds):
+        if machine.is_up and (taken := machine.take(units)):
+            pid = next(self._ids)
+            machine.tasks[pid] = taken
+            self.clock.after(seconds, lambda: machine.give_back(machine.tasks.pop(pid)))
+
+    def submit(self, job, name, asked):
+        group = Group(self._new_id(), name, job, asked)
+        self.groups[group.id] = self._ever[group.id] = group
+        self.clock.after(self.rng.uniform(0, 0.005), lambda: self._schedule(group))
+        return group
+
+    def _schedule(self, group):
+        if group.state != "PENDING":
+            return
+        machines = [machine for machine, _ in group.asked]
+        if not all(machine.is_up for machine in machines):
+            group.scheduling_state = "SCHEDULING_STARTED" if all(m.looks_alive for m in machines) else "INFEASIBLE"
+            self.clock.after(0.1, lambda: self._schedule(group))
+            return
+        taken = [machine.take(resources.get("GPU", 0)) for machine, resources in group.asked]
+        is_stale = self.clock.monotonic() < self._last_removal + 0.1 and self.rng.random() < 0.2
+        if None in taken or is_stale:
+            self._free(group, taken)
+            group.scheduling_state = "NO_RESOURCES"
+            self.clock.after(self.rng.choice([0.01, 0.8]), lambda: self._schedule(group))
+        else:
+            group.taken, group.state, group.scheduling_state = taken, "CREATED", "FINISHED"
+
+    def _free(self, group, taken):
+        for (machine, _), own in zip(group.asked, taken, strict=False):
+            machine.give_back(own or {})
+
+    def remove(self, group):
+        if self.groups.pop(group.id, None):
+            group.state, self._last_removal = "REMOVED", self.clock.monotonic()
+            self.clock.after(self.rng.uniform(0, 0.005), lambda: self._free(group, group.taken))
+
+    def tell(self, group, index):
+        """Return where something that runs in this bundle is."""
+        return group.asked[index][0].name, tuple(sorted(group.taken[index]))
+
+    @call
+    def placement_group(self, bundles, *, strategy, name, bundle_label_selector):
+        assert all(group.name != name for group in self.groups.values()), "Ray refuses a name that is in use"
+        machines = [self.machines[selector["ray.io/node-id"]] for selector in bundle_label_selector]
+        units = [{resource: int(amount * ONE) for resource, amount in bundle.items()} for bundle in bundles]
+        return self.submit(_current.job, name, list(zip(machines, units, strict=True)))
+
+    @call
+    def get_placement_group(self, name):
+        for group in self.groups.values():
+            if group.name == name:
+                return group
+        raise ValueError(name)
+
+    @call
+    def remove_placement_group(self, group):
+        self.remove(group)
+
+    @call
+    def placement_group_table(self, group):
+        return {"state": group.state, "stats": {"scheduling_state": group.scheduling_state}}
+
+    @call
+    def nodes(self):
+        def labels(machine):
+            own = {"muster/name": machine.name, "muster/nvlink_domain": machine.name[0], "ray.io/node-id": machine.id}
+            return {**jobs.node(machine.name)["labels"], **own}
+
+        return [
+            {
+                "NodeID": machine.id,
+                "Alive": machine.looks_alive,
+                "Labels": labels(machine),
+                "Resources": {"GPU": 4, "CPU": 64, "memory": 2**30},
+                "NodeManagerAddress": machine.name,
+                "NodeManagerHostname": machine.name,
+                "NodeManagerPort": 1,
+            }
+            for machine in self.machines.values()
+        ]
+
+    @call
+    def available(self):
+        return {key: {**sums, "memory": 2**30 * ONE} for key, sums in self._sums.items()}
+
+    @call
+    def listed_groups(self):
+        def bundles(group):
+            for index, (machine, resources) in enumerate(group.asked):
+                node_id = machine.id if group.taken and machine.looks_alive else None
+                yield private.GroupBundle(index, node_id, resources, {})
+
+        return [
+            private.Group(group.id, group.name, group.job.id, "PACK", tuple(bundles(group)), group.state == "CREATED")
+            for group in self.groups.values()
+        ]
+
+    @call
+    def tasks_by_node(self, raylets, seconds):
+        return {
+            key: [
+                private.Worker(key, f"task {pid}", "task", "", pid, {"GPU": taken}, {"GPU": sum(taken.values())})
+                for pid, taken in self.machines[key].tasks.items()
+            ]
+            for key in raylets
+            if self.machines[key].is_up
+        }
+
+    @call
+    def live_jobs(self):
+        return dict.fromkeys(self.jobs, private.Job("", 0))
+
+    @call
+    def kv_put(self, key, value, namespace=""):
+        self.store[namespace, key] = value
+
+    @call
+    def kv_get(self, key, namespace=""):
+        return self.store.get((namespace, key))
+
+    @call
+    def kv_delete(self, key, namespace=""):
+        self.store.pop((namespace, key), None)
+
+    @call
+    def kv_keys(self, namespace=""):
+        return [key for own, key in self.store if own == namespace]
+
+    def probe(self, *, num_gpus, scheduling_strategy):
+        """A probe is the bundle that it asks and the time of its answer. Now and then its worker starts cold."""
+        bundle = scheduling_strategy.placement_group, scheduling_strategy.placement_group_bundle_index
+        due = self.clock.monotonic() + (0.8 if self.rng.random() < 0.05 else 0.005)
+        return SimpleNamespace(remote=lambda: (*bundle, due))
+
+    @call
+    def wait(self, calls, *, num_returns, timeout):
+        self.clock.sleep(min(timeout, max(0, max(due for *_, due in calls) - self.clock.monotonic()) or timeout))
+        ready = [
+            (group, index, due)
+            for group, index, due in calls
+            if due <= self.clock.monotonic() + 1e-9 and group.taken and group.asked[index][0].is_up
+        ]
+        return ready, [each for each in calls if each not in ready]
+
+    @contextlib.contextmanager
+    def in_place_of_ray(self):
+        """Everything in gpumuster.runtime stays as it is, but for its calls to Ray, the clock and chance."""
+        context = SimpleNamespace(get_job_id=lambda: _current.job.id)
+        stand_ins = {
+            "time": self.clock,
+            "secrets": SimpleNamespace(token_hex=lambda _: self._new_id()),
+            "ray": SimpleNamespace(
+                util=self,
+                nodes=self.nodes,
+                wait=self.wait,
+                get=lambda probe: (list(probe[0].taken[probe[1]]), None),
+                cancel=lambda _: None,
+                is_initialized=lambda: True,
+                get_runtime_context=lambda: context,
+            ),
+        }
+        modules = [module for name, module in sys.modules.items() if name.startswith("gpumuster.runtime.")]
+        calls = ("available", "tasks_by_node", "live_jobs", "kv_put", "kv_get", "kv_delete", "kv_keys")
+        changes = [
+            *((module, name, new) for module in modules for name, new in stand_ins.items() if hasattr(module, name)),
+            *((private, name, getattr(self, name)) for name in calls),
+            (private, "groups", self.listed_groups),
+            (private, "group_handle", self._ever.get),
+            (private, "actors", list),
+            (requests, "running_tasks", lambda _: []),
+            (autoscaler, "reported_config", lambda: {"types": {}}),
+            (probes, "_gpu_probe", lambda: SimpleNamespace(options=self.probe)),
+            (place, "ensure_connected", lambda: None),
+            (attempts, "_jitter", self.rng),
+            # A ticket's heartbeat has a thread of its own, which would run in real time.
+            (tickets, "_BEAT_SECONDS", 3600),
+            (tickets, "_LAPSE_SECONDS", float("inf")),
+        ]
+        with contextlib.ExitStack() as patches:
+            for owner, name, new in changes:
+                patches.enter_context(mock.patch.object(owner, name, new))
+            yield
