@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import RayError
 
 import gpumuster as gm
-from gpumuster.runtime import notes, probes
+from gpumuster.runtime import notes, probes, reserve
 from tests import live
 from tests.stress import jobs
 
@@ -87,20 +87,19 @@ def run_gang(job, layout, tally, *, by_actors=False):
 
 @contextlib.contextmanager
 def at_step(number, event):
-    """Run the event before that call to Ray, of those that reserving makes. Polling for one answer is one step."""
+    """Run the event before that call to Ray, of those that reserving makes. Waiting for an answer is one."""
     steps = []
 
     def stepping(name, call):
         def step(*arguments, **options):
-            if name != "placement_group_table" or steps[-1:] != [name]:
-                steps.append(name)
-                if len(steps) == number + 1:
-                    event()
+            steps.append(name)
+            if len(steps) == number + 1:
+                event()
             return call(*arguments, **options)
 
         return step
 
-    calls = [(ray.util, "placement_group"), (ray.util, "remove_placement_group"), (ray.util, "placement_group_table")]
+    calls = [(ray.util, "placement_group"), (ray.util, "remove_placement_group"), (reserve, "_is_granted")]
     with contextlib.ExitStack() as patches:
         for owner, name in [*calls, (notes, "publish"), (probes, "_gather")]:
             patches.enter_context(mock.patch.object(owner, name, stepping(name, getattr(owner, name))))

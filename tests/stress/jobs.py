@@ -21,22 +21,28 @@ def node(name):
 def random_job(rng, name):
     """Return a job that fits on three idle nodes, two of them in one domain, and a layout for it."""
     share, ranks = rng.choice([0.2, 0.25, 0.4, 0.6]), rng.randint(1, 6)
-    in_either_layout = [
-        {"a": {"ranks": ranks}},
-        {"a": {"ranks": ranks, "gpu": share}},
-        {"a": {"ranks": rng.choice([2, 4]), "gpu": share, "consecutive": 2}},
-        {"a": {"ranks": 2, "gpu": rng.choice([share, 1]), "together": {"numa": 2}}},
-        {"a": {"ranks": 4, "gpu": rng.choice([share, 1]), "ranks_per_node": 2, "segment": 2}},
-        {"a": {"ranks": ranks, "gpu": share}, "b": {"ranks": rng.randint(1, 4), "gpu": 0.3, "colocate": "a"}},
-        {"a": {"ranks": 2}, "b": {"ranks": 3, "gpu": share}, "c": {"ranks": 1, "gpu": 0}},
-        {"a": {"ranks": 4, "gpu": share, "ranks_per_node": 2, "spares": 1}},
+    one_role = [
+        {"ranks": ranks},
+        {"ranks": ranks, "gpu": share},
+        {"ranks": rng.choice([2, 4]), "gpu": share, "consecutive": 2},
+        {"ranks": 2, "gpu": rng.choice([share, 1]), "together": {"numa": 2}},
+        {"ranks": 4, "gpu": rng.choice([share, 1]), "ranks_per_node": 2, "segment": 2},
+        {"ranks": 4, "gpu": share, "ranks_per_node": 2, "spares": 1},
     ]
+    colocated = {"a": {"ranks": ranks, "gpu": share}, "b": {"ranks": ranks, "gpu": 0.3, "colocate": "a"}}
     only_single = [
         {"a": {"ranks": 2, "gpu": 2, "together": {"nvlink": 1}}},
         {"a": {"ranks": ranks, "gpu": share, "stack": True}},
     ]
-    roles = rng.choice(in_either_layout + only_single)
-    layout = rng.choice(["single", "per_node"]) if roles in in_either_layout else "single"
+    # Rarer, since planning them takes longer than all the rest of a run.
+    unequal = [
+        {**colocated, "b": {**colocated["b"], "ranks": rng.randint(1, 4)}},
+        {"a": {"ranks": 2}, "b": {"ranks": 3, "gpu": share}, "c": {"ranks": 1, "gpu": 0}},
+    ]
+    roles = rng.choice(
+        unequal if rng.random() < 0.04 else [*({"a": role} for role in one_role), colocated, *only_single]
+    )
+    layout = "single" if roles in only_single else rng.choice(["single", "per_node"])
     return {"name": name, "roles": roles, "exclusive": rng.random() < 0.1}, layout
 
 

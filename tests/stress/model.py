@@ -8,10 +8,10 @@ takes effect later. A dead node looks alive for a while, and its bundles then st
 import contextlib
 import functools
 import itertools
-import json
 import sys
 import threading
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,6 +26,12 @@ _current = threading.local()
 
 class Killed(BaseException):
     """The driver's process has ended, so nothing that it still tries reaches Ray."""
+
+
+@dataclass(eq=False)
+class Future:
+    is_ready: Callable
+    result: Callable
 
 
 @dataclass(eq=False)
@@ -73,6 +79,9 @@ class Group:
     state: str = "PENDING"
     scheduling_state: str = "QUEUED"
 
+    def ready(self):
+        return Future(lambda: self.taken, lambda: self)
+
 
 def call(method):
     """Make the method a call that a driver sends to Ray. Its fate can strike before the effect or after it."""
@@ -99,16 +108,32 @@ class Ray:
 
     def become_a_driver(self, **fate):
         job = _current.job = Job(self._new_id(), **fate)
-        self.jobs[job.id] = job
+        self.jobs[job.id], _current.is_main = job, True
         return job
+
+    def thread(self, *, target, **_):
+        """Return a driver's second thread, which no Ctrl-C reaches."""
+
+        def run():
+            _current.job, _current.is_main = job, False
+            with contextlib.suppress(Killed):
+                target()
+
+        def start():
+            thread.ident = 1
+            self.clock.start(run)
+
+        job, thread = _current.job, SimpleNamespace(ident=None, start=start)
+        return thread
 
     def _in_flight(self):
         job = _current.job
-        job.calls_left -= 1
-        if job.calls_left == 0 and job.fate is Killed:
+        job.calls_left -= _current.is_main
+        is_struck = job.calls_left == 0 and _current.is_main
+        if is_struck and job.fate is Killed:
             job.is_alive = False
             self.clock.after(0.1, lambda: self._end(job))
-        if job.calls_left == 0 or not job.is_alive:
+        if is_struck or not job.is_alive:
             raise job.fate
         self.clock.sleep(self.rng.expovariate(1000) if self.rng.random() < 0.99 else self.rng.uniform(0, 0.2))
 
@@ -127,8 +152,6 @@ class Ray:
     def join(self, name):
         machine = Machine(self._new_id(), name)
         self.machines[machine.id] = machine
-        self.store[hardware._NAMESPACE, machine.id] = json.dumps(asdict(hardware.Facts())).encode()
-        return machine
 
     def kill(self, machine):
         def notice():
@@ -271,20 +294,22 @@ class Ray:
         return [key for own, key in self.store if own == namespace]
 
     def probe(self, *, num_gpus, scheduling_strategy):
-        """A probe is the bundle that it asks and the time of its answer. Now and then its worker starts cold."""
-        bundle = scheduling_strategy.placement_group, scheduling_strategy.placement_group_bundle_index
-        due = self.clock.monotonic() + (0.8 if self.rng.random() < 0.05 else 0.005)
-        return SimpleNamespace(remote=lambda: (*bundle, due))
+        """Now and then a probe's worker starts cold. On a dead node it never does."""
+        group, index = scheduling_strategy.placement_group, scheduling_strategy.placement_group_bundle_index
+        due = self.clock.monotonic() + (0.8 if self.rng.random() < 0.05 else 0)
+        answer = Future(
+            lambda: self.clock.monotonic() >= due and group.taken and group.asked[index][0].is_up,
+            lambda: (list(group.taken[index]), None),
+        )
+        return SimpleNamespace(remote=lambda: answer)
 
     @call
-    def wait(self, calls, *, num_returns, timeout):
-        self.clock.sleep(min(timeout, max(0, max(due for *_, due in calls) - self.clock.monotonic()) or timeout))
-        ready = [
-            (group, index, due)
-            for group, index, due in calls
-            if due <= self.clock.monotonic() + 1e-9 and group.taken and group.asked[index][0].is_up
-        ]
-        return ready, [each for each in calls if each not in ready]
+    def wait(self, futures, *, num_returns=1, timeout):
+        for pause in (min(timeout, 0.005), timeout):
+            if sum(bool(future.is_ready()) for future in futures) < num_returns:
+                self.clock.sleep(pause)
+        ready = [future for future in futures if future.is_ready()]
+        return ready, [future for future in futures if future not in ready]
 
     @contextlib.contextmanager
     def in_place_of_ray(self):
@@ -297,7 +322,7 @@ class Ray:
                 util=self,
                 nodes=self.nodes,
                 wait=self.wait,
-                get=lambda probe: (list(probe[0].taken[probe[1]]), None),
+                get=lambda future: future.result(),
                 cancel=lambda _: None,
                 is_initialized=lambda: True,
                 get_runtime_context=lambda: context,
@@ -311,14 +336,13 @@ class Ray:
             (private, "groups", self.listed_groups),
             (private, "group_handle", self._ever.get),
             (private, "actors", list),
+            (hardware.Hardware, "unread", lambda *_: set()),  # labels tell all there is to know
             (requests, "running_tasks", lambda _: []),
             (autoscaler, "reported_config", lambda: {"types": {}}),
             (probes, "_gpu_probe", lambda: SimpleNamespace(options=self.probe)),
             (place, "ensure_connected", lambda: None),
             (attempts, "_jitter", self.rng),
-            # A ticket's heartbeat has a thread of its own, which would run in real time.
-            (tickets, "_BEAT_SECONDS", 3600),
-            (tickets, "_LAPSE_SECONDS", float("inf")),
+            (tickets, "threading", SimpleNamespace(Thread=self.thread, Event=self.clock.event, Lock=self.clock.lock)),
         ]
         with contextlib.ExitStack() as patches:
             for owner, name, new in changes:

@@ -31,7 +31,7 @@ class Run:
                 self.clock.start(lambda number=number: self.drive(f"job{number}"))
             while self.running:
                 self.clock.sleep(0.1)
-            self.clock.sleep(1)
+            self.clock.sleep(10)
             if self.failures:
                 raise self.failures[0]
             ray.become_a_driver()
@@ -39,10 +39,7 @@ class Run:
         self.clock.sleep(1)
         assert not ray.groups, "a group is left"
         assert all(machine.free == [ONE] * 4 for machine in ray.machines.values()), "GPU is left taken"
-        assert not self.notes_of(""), "a note is left"
-
-    def notes_of(self, job_id):
-        return [key for _, key in self.ray.store if "/" in key and key.startswith(job_id)]
+        assert not ray.store, "a note or a ticket is left"
 
     def plain_work(self, gap):
         """Fractional tasks, and now and then somebody's idle bundle."""
@@ -81,7 +78,9 @@ class Run:
                 self.tally["drivers killed" if fate is Killed else "drivers interrupted"] += 1
             if job.is_alive:
                 assert not self.ray.groups_of(job), "a living driver has left a group"
-                assert not self.notes_of(job.id), "a living driver has left a note"
+                assert not [key for _, key in self.ray.store if key.startswith(f"{job.id}/muster:")], (
+                    "a living driver has left a note"
+                )
         except BaseException as failure:
             self.failures.append(failure)
         finally:

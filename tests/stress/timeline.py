@@ -36,6 +36,11 @@ class Timeline:
         threading.Thread(target=run, daemon=True).start()
         parked.acquire()
 
+    def lock(self):
+        return _Flag(self)
+
+    event = lock
+
     def _park(self, seconds, meanwhile):
         wake = threading.Lock()
         wake.acquire()
@@ -50,3 +55,28 @@ class Timeline:
                 due.release()
                 return
             due()
+
+
+class _Flag:
+    """An event or a lock, whose waiters let the other threads run."""
+
+    def __init__(self, timeline):
+        self._timeline, self._is_set = timeline, False
+
+    def set(self):
+        self._is_set = True
+
+    def is_set(self):
+        return self._is_set
+
+    def wait(self, seconds):
+        self._timeline.sleep(seconds)
+        return self._is_set
+
+    def __enter__(self):
+        while self._is_set:
+            self._timeline.sleep(0.001)
+        self.set()
+
+    def __exit__(self, *_):
+        self._is_set = False

@@ -21,7 +21,7 @@ from gpumuster.runtime import topology
 from gpumuster.runtime.attempts import Demand, Won, win
 from gpumuster.runtime.bundles import Layout
 from gpumuster.runtime.observe import Observer
-from gpumuster.runtime.reserve import Reservation
+from gpumuster.runtime.reserve import Reservation, see_through
 from gpumuster.runtime.view import LiveNode
 from gpumuster.runtime.waiting import Wait
 
@@ -116,8 +116,7 @@ class Holding:
 
     def release(self) -> None:
         self.is_released = True
-        for reservation in self._reservations:
-            reservation.release()
+        see_through(reservation.release for reservation in self._reservations)
 
 
 def _berths(won: Won) -> dict[Key, Berth]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from gpumuster.model.amounts import WHOLE
@@ -21,6 +23,7 @@ from gpumuster.runtime.view import View
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 # Just after a removal Ray may refuse on a stale view. Asking again is quicker than its own retry.
 _STALE_SECONDS = 1.0
+_FIRST_LOOK_SECONDS = 0.02
 _ANSWER_SECONDS = 30
 
 
@@ -37,7 +40,7 @@ class Reservation:
     # In each group, the bundles in Ray's order.
     groups: dict[str, tuple[PlacementGroup, list[Bundle]]] = field(default_factory=dict)
     _requested: dict[str, PlacementGroup | None] = field(default_factory=dict)
-    _noted: set[str] = field(default_factory=set)
+    _noted: dict[str, None] = field(default_factory=dict)
 
     @classmethod
     def named(cls, name: str, *, holder: str | None = None) -> Reservation:
@@ -98,7 +101,7 @@ class Reservation:
             del self._requested[name]
 
     def _publish(self, name: str, bundles: Sequence[Bundle]) -> None:
-        self._noted.add(name)
+        self._noted[name] = None
         notes.publish(name, notes.Note(self.holder, [bundle.slots for bundle in bundles]))
 
     def given(self, view: View, steered: frozenset[str], seconds: float) -> dict[Bundle, Slots]:
@@ -136,27 +139,49 @@ class Reservation:
     def drop(self, name: str) -> None:
         """Give up one of `groups`."""
         self._remove(name)
-        notes.withdraw(name)
-        self._noted.remove(name)
+        self._withdraw(name)
         del self.groups[name]
+
+    def _withdraw(self, name: str) -> None:
+        notes.withdraw(name)
+        self._noted.pop(name, None)
 
     def release(self) -> None:
         # After ray.shutdown() the groups are gone with their job.
         if ray.is_initialized():
-            for name in list(self._requested):
-                self._remove(name)
-            while self._noted:
-                notes.withdraw(self._noted.pop())
+            removals = [partial(self._remove, name) for name in self._requested]
+            see_through([*removals, *(partial(self._withdraw, name) for name in self._noted)])
+
+
+def see_through(steps: Iterable[Callable[[], None]]) -> None:
+    """Take steps that can safely be repeated. Ctrl-C or an exit waits for all of them, or GPUs would stay held."""
+    left = deque(steps)
+
+    def take_the_rest() -> None:
+        while left:
+            left[0]()
+            left.popleft()
+
+    try:
+        take_the_rest()
+    except (KeyboardInterrupt, SystemExit):
+        take_the_rest()
+        raise
 
 
 def _is_granted(group: PlacementGroup) -> bool:
-    pause, give_up = 0.001, time.monotonic() + _ANSWER_SECONDS
-    while time.monotonic() < give_up:
-        time.sleep(pause)
+    """Ray announces a group that is ready. A refusal shows only in its table, which is costly to read."""
+    ready, pause, give_up = group.ready(), _FIRST_LOOK_SECONDS, time.monotonic() + _ANSWER_SECONDS
+    while not ray.wait([ready], timeout=pause)[0]:
         entry = ray.util.placement_group_table(group)
         if entry["state"] == "CREATED":
             return True
-        if entry["state"] == "REMOVED" or entry["stats"]["scheduling_state"] in _REFUSED:
+        is_refused = entry["state"] in ("REMOVED", "RESCHEDULING") or entry["stats"]["scheduling_state"] in _REFUSED
+        if is_refused or time.monotonic() > give_up:
             return False
         pause = min(pause * 1.5, 0.1)
-    return False
+    try:
+        ray.get(ready)
+    except RayError:  # somebody has removed it
+        return False
+    return True

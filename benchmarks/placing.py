@@ -1,0 +1,157 @@
+"""`gm.place` beside plain Ray, on real local clusters with logical GPUs.
+
+Speed: 32 whole GPUs on 4 idle nodes, from the call until the bundles are held and their order is known. The peer is
+one placement group whose bundles are pinned to nodes, awaited with `wait`. The two take turns, each on a cluster that
+Ray reports idle again, after one round that is not counted and in which gpumuster's modules load. slime's way adds an
+actor in each bundle that tells its GPU; its cost here is starting 32 processes on this machine's few cores, which the
+nodes of a real cluster do in parallel.
+
+Fractions: seeded sequences of single requests on 3 nodes of 4 GPUs, each sequence from idle until the cluster is
+nearly full. Plain Ray gets each as a one-bundle placement group, which it schedules as it does an actor but without
+starting a process, and gpumuster as a role of one rank. A request counts only if some GPU has room for it, by what
+Ray has told tasks in the bundles so far. One that is not placed in 3 s, three of Ray's retries, is left waiting.
+"""
+
+import argparse
+import random
+import statistics
+import time
+
+import gpumuster as gm
+from gpumuster.runtime.loopback import keep_ray_on_loopback
+
+keep_ray_on_loopback()
+
+import ray  # noqa: E402
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy  # noqa: E402
+
+from gpumuster.runtime.local import LocalCluster  # noqa: E402
+
+TARGET = 3
+PERCENTS = (10, 20, 25, 30, 40, 50, 60, 70, 75, 80)
+PATIENCE = 3
+
+
+def where():
+    return ray.get_runtime_context().get_node_id(), int(ray.get_gpu_ids()[0])
+
+
+@ray.remote(num_cpus=1, num_gpus=1)
+class Probe:
+    def where(self):
+        return where()
+
+
+tell = ray.remote(num_cpus=0, num_gpus=0.0001, max_calls=0)(where)
+
+
+def inside(group, index=0):
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
+
+
+def wait_until_idle():
+    while any(ray.available_resources().get(name) != ray.cluster_resources()[name] for name in ("GPU", "CPU")):
+        time.sleep(0.05)
+    # Ray's reports lag by a tenth of a second, so idle may be the report from before the round.
+    time.sleep(0.3)
+
+
+def bare_group(node_ids):
+    selectors = [{"ray.io/node-id": node_id} for node_id in node_ids for _ in range(8)]
+    group = ray.util.placement_group([{"GPU": 1, "CPU": 1}] * 32, strategy="PACK", bundle_label_selector=selectors)
+    assert group.wait(60)
+    return lambda: ray.util.remove_placement_group(group)
+
+
+def probe_per_bundle(_):
+    group = ray.util.placement_group([{"GPU": 1, "CPU": 1}] * 32, strategy="PACK")
+    ray.get(group.ready())
+    probes = [Probe.options(**inside(group, index)).remote() for index in range(32)]
+    assert len(set(ray.get([probe.where.remote() for probe in probes]))) == 32
+    for probe in probes:
+        ray.kill(probe)
+    return lambda: ray.util.remove_placement_group(group)
+
+
+def place(_):
+    return gm.place(gm.Role(ranks=32), timeout=60).release
+
+
+def seconds_of(way, node_ids):
+    wait_until_idle()
+    started = time.perf_counter()
+    release = way(node_ids)
+    seconds = time.perf_counter() - started
+    release()
+    return seconds
+
+
+def speed(rounds):
+    with LocalCluster(gm.Cluster(nodes=[{"name": "n[1-4]", "gpus": 8, "cpu": 16}])):
+        node_ids = [node["NodeID"] for node in ray.nodes()]
+        first, *pairs = [[seconds_of(way, node_ids) for way in (place, bare_group)] for _ in range(rounds + 1)]
+        slime = seconds_of(probe_per_bundle, node_ids)
+    ours, bare = map(statistics.median, zip(*pairs, strict=True))
+    ratio = ours / bare
+    figure = f"{ours * 1000:.1f} ms, {ratio:.1f} x (first call {first[0] * 1000:.0f} ms)"
+    peer = f"bare pinned group {bare * 1000:.1f} ms; slime's way {slime:.1f} s"
+    return f"32 whole GPUs on 4 idle nodes, median of {rounds}", figure, peer, f"at most {TARGET} x", ratio <= TARGET
+
+
+def ask_ray(share):
+    group = ray.util.placement_group([{"GPU": share}])
+    if group.wait(PATIENCE):
+        return group, lambda: ray.util.remove_placement_group(group)
+    ray.util.remove_placement_group(group)
+    return None
+
+
+def ask_gpumuster(share):
+    try:
+        placement = gm.place(gm.Role(ranks=1, gpu=share, cpu=0), timeout=PATIENCE)
+    except gm.PlacementError:
+        return None
+    return placement["main"][0].placement_group, placement.release
+
+
+def left_waiting(ask, sequences):
+    """Return how many requests were not placed, and how many had room."""
+    waiting = fitting = 0
+    for seed in range(sequences):
+        wait_until_idle()
+        rng, releases = random.Random(seed), []
+        free = {(node["NodeID"], gpu): 100 for node in ray.nodes() for gpu in range(4)}
+        for percent in rng.choices(PERCENTS, k=24):
+            if max(free.values()) < percent:
+                continue
+            fitting += 1
+            if held := ask(percent / 100):
+                releases.append(held[1])
+                free[ray.get(tell.options(**inside(held[0])).remote())] -= percent
+            else:
+                waiting += 1
+        for release in releases:
+            release()
+    return waiting, fitting
+
+
+def fractions(sequences):
+    with LocalCluster(gm.Cluster(nodes=[{"name": "n[1-3]", "gpus": 4}])):
+        ours, plain = (left_waiting(ask, sequences) for ask in (ask_gpumuster, ask_ray))
+    figure, peer = (f"{waiting} of {fitting} ({waiting / fitting:.1%})" for waiting, fitting in (ours, plain))
+    return "Fractional requests that fit and are left waiting", figure, f"plain Ray {peer}", "none", ours[0] == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=40, help="of the speed measure")
+    parser.add_argument("--sequences", type=int, default=6, help="of fractional requests")
+    arguments = parser.parse_args()
+    rows = [speed(arguments.rounds), fractions(arguments.sequences)]
+    print("| Measure | gpumuster | Peer | Target |\n|---|---|---|---|")
+    for *cells, is_met in rows:
+        print(f"| {' | '.join(cells)}: {'met' if is_met else 'MISSED'} |")
+
+
+if __name__ == "__main__":
+    main()
