@@ -128,3 +128,9 @@ def test_lost_ranks_join_their_neighbours_only_if_no_other_node_has_room():
         ("a0", (2,)),
         ("a0", (3,)),
     ]
+
+
+def test_the_gang_that_a_repair_queues_as_has_no_use_for_other_domains():
+    gang = gm.Gang(roles={"main": SEGMENTS})
+    waiting = repair.missing(*damaged(gang, racks(2, 3, 1), on("a0", "a1", "b0", "b1"), ["b1"]))
+    assert (waiting.roles["main"].ranks, waiting.exclude_nodes) == (4, ("a0", "a1", "b0", "c0"))

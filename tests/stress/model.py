@@ -328,7 +328,7 @@ class Ray:
                 get_runtime_context=lambda: context,
             ),
         }
-        modules = [module for name, module in sys.modules.items() if name.startswith("gpumuster.runtime.")]
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith("gpumuster.runtime.")]
         calls = ("available", "tasks_by_node", "live_jobs", "kv_put", "kv_get", "kv_delete", "kv_keys")
         changes = [
             *((module, name, new) for module in modules for name, new in stand_ins.items() if hasattr(module, name)),

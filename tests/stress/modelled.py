@@ -90,7 +90,7 @@ class Run:
         with gm.place(gm.Gang(**job), layout=layout, timeout=DEADLOCK_SECONDS) as placement:
             self.tally["placements"] += 1
             self.judge(job, layout, placement)
-            self.clock.sleep(self.rng.choice([0, 0.1, 2]))
+            self.clock.sleep(self.rng.choice([0, 0.1, 3]))
             if lost := placement.lost():
                 standing = {
                     (rank.role, rank.rank): (rank.node, rank.gpus)

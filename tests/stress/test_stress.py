@@ -1,5 +1,7 @@
 """A short stretch of each stress run. `python -m tests.stress` has the long ones."""
 
+import traceback
+
 import pytest
 
 from gpumuster.runtime import reserve
@@ -17,8 +19,9 @@ def test_a_seed_replays_its_run():
 
 def test_the_model_catches_a_loop_that_does_not_verify(monkeypatch):
     monkeypatch.setattr(reserve.Reservation, "given", lambda *_: {})
-    with pytest.raises(AssertionError, match=r"seed \d+ failed"):
+    with pytest.raises(AssertionError, match=r"seed \d+ failed") as failure:
         modelled.run_many(range(60))
+    assert traceback.extract_tb(failure.value.__cause__.__traceback__)[-1].name == "judge"
 
 
 @pytest.mark.timeout(900)

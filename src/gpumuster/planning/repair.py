@@ -47,9 +47,11 @@ class Damage:
     may_join: bool = True  # whether lost ranks may go to the node of the ranks before or after them
 
 
-def missing(gang: Gang, lost: Sequence[PlannedRank]) -> Gang:
-    """Return the lost ranks as a gang of their own, without the rules that tie them to the others."""
-    return part_of(gang, Counter(rank.role for rank in lost))
+def missing(damage: Damage, cluster: Cluster) -> Gang:
+    """Return the lost ranks as a gang of their own, kept off the nodes that their ties to the others rule out."""
+    gang = part_of(damage.gang, Counter(rank.role for rank in damage.lost))
+    ruled_out = {node.name for node in cluster.nodes}.difference(_Search(damage, cluster.nodes, []).open_nodes())
+    return attrs.evolve(gang, exclude_nodes=sorted(ruled_out.union(gang.exclude_nodes)))
 
 
 def plan(damage: Damage, cluster: Cluster) -> Plan:
@@ -302,6 +304,10 @@ class _Search:
             return self._allowed(gap)
         return [host for rank in range(gap.start, gap.stop) for host in self._allowed(_Gap(gap.lead, rank, rank + 1))]
 
+    def open_nodes(self, gaps: Sequence[_Gap] = ()) -> list[str]:
+        hosts = (host for gap in gaps or self._gaps for host in self._open_to_a_part(gap))
+        return list(dict.fromkeys(name_of(host.node) for host in hosts))
+
     def _relaxed(self, gaps: Sequence[_Gap], hosts: Sequence[Host]) -> _Shortage:
         lost: dict[str, list[int]] = {}
         for gap in gaps:
@@ -335,7 +341,7 @@ class _Search:
             first, *others = causes.explain(anywhere.job, anywhere.hosts)
             return (attrs.evolve(first, text=f"For {self._named(gaps)}: {first.text}"), *others)
         roles = {name for gap in gaps for name in self._counts(gap)}
-        allowed = {name_of(host.node): None for gap in gaps for host in self._open_to_a_part(gap)}
+        allowed = self.open_nodes(gaps)
         leaves = f"That leaves {hostlists.abridge(allowed)}, with too little room." if allowed else "No node is left."
         tie = Cause(
             code="topology",

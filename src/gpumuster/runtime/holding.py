@@ -17,7 +17,7 @@ from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan, PlannedRank
 from gpumuster.planning import repair, spares
 from gpumuster.planning.blocks import is_spare, leader
-from gpumuster.runtime import topology
+from gpumuster.runtime import private, topology
 from gpumuster.runtime.attempts import Demand, Won, win
 from gpumuster.runtime.bundles import Layout
 from gpumuster.runtime.observe import Observer
@@ -26,8 +26,6 @@ from gpumuster.runtime.view import LiveNode
 from gpumuster.runtime.waiting import Wait
 
 logger = logging.getLogger("gpumuster")
-
-_ID_LABEL = "ray.io/node-id"
 
 Home = tuple[PlacementGroup, int]  # a bundle, by its group and its index
 Key = tuple[str, int]  # a role, and a rank of it
@@ -95,7 +93,9 @@ class Holding:
         if on_spares := repair.from_spares(mending.damage(own), own):
             self._settle(*mending.outcome(own, on_spares, {}))
             return
-        won = win(mending, Observer(self._stated), wait)
+        observer = Observer(self._stated)
+        mending.describe_wait(observer.look().cluster)
+        won = win(mending, observer, wait)
         self._reservations.append(won.reservation)
         if self.is_released:
             won.reservation.release()
@@ -139,13 +139,15 @@ class _Mending(Demand):
         self.lost = [rank for rank in holding.plan.ranks if holding.berths[rank.role, rank.rank].live.id not in alive]
         # As they were when they were won: a GPU that has fallen sick since does not unseat a rank.
         self.nodes = {berth.live.id: altered(berth.live.node, name=berth.planned.node) for berth in self._held}
-        if self.lost:
-            # Its survivors hold GPUs meanwhile, perhaps those that a gang which came earlier waits for.
-            self.waiting = attrs.evolve(repair.missing(self.gang, self.lost), priority=self.gang.priority + 1)
+
+    def describe_wait(self, cluster: Cluster) -> None:
+        missing = repair.missing(self.damage(cluster), self._with_held_nodes(cluster))
+        # Its survivors hold GPUs meanwhile, perhaps those that a gang which came earlier waits for.
+        self.waiting = attrs.evolve(missing, priority=self.gang.priority + 1)
 
     def _names(self, cluster: Cluster) -> dict[str, str]:
         """Return the present name of each node that is held. It changes when a namesake comes or goes."""
-        present = {node.labels.get(_ID_LABEL): node.name for node in cluster.nodes}
+        present = {node.labels.get(private.NODE_ID_LABEL): node.name for node in cluster.nodes}
         return {node_id: present.get(node_id, node.name) for node_id, node in self.nodes.items()}
 
     def _standing(self, cluster: Cluster) -> list[Berth]:
@@ -164,12 +166,13 @@ class _Mending(Demand):
     def plan(self, gang: Gang, cluster: Cluster) -> Plan:
         if self._holding.is_released or not self.nodes.keys() <= topology.alive_nodes().keys():
             raise _Outdated
-        # A node that the caller has left out, being in doubt, takes no more ranks but keeps those it has.
+        return repair.plan(self.damage(cluster), self._with_held_nodes(cluster))
+
+    def _with_held_nodes(self, cluster: Cluster) -> Cluster:
+        """A node that the observer has left out, being in doubt, takes no more ranks but keeps those it has."""
         names = {node.name for node in cluster.nodes}
         absent = [altered(node, unhealthy=node.devices) for node in self._as_won(cluster) if node.name not in names]
-        return repair.plan(
-            self.damage(cluster), attrs.evolve(cluster, nodes=[*cluster.nodes, *absent]) if absent else cluster
-        )
+        return attrs.evolve(cluster, nodes=[*cluster.nodes, *absent]) if absent else cluster
 
     def _as_won(self, cluster: Cluster) -> list[Node]:
         return [altered(self.nodes[node_id], name=name) for node_id, name in self._names(cluster).items()]

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from gpumuster.model.amounts import WHOLE
-from gpumuster.runtime import notes, probes
+from gpumuster.runtime import notes, private, probes
 from gpumuster.runtime.allocator import Slots
 from gpumuster.runtime.bundles import Bundle, Schedule, grouped
 from gpumuster.runtime.view import View
@@ -90,14 +90,13 @@ class Reservation:
             [bundle.resources() for bundle in bundles],
             strategy="PACK",
             name=name,
-            bundle_label_selector=[{"ray.io/node-id": bundle.node_id} for bundle in bundles],
+            bundle_label_selector=[{private.NODE_ID_LABEL: bundle.node_id} for bundle in bundles],
         )
         return self._requested[name]
 
     def _remove(self, name: str) -> None:
         if name in self._requested:
-            with contextlib.suppress(ValueError):  # there is no group of that name
-                ray.util.remove_placement_group(self._requested[name] or ray.util.get_placement_group(name))
+            private.remove_group(name, self._requested[name])
             del self._requested[name]
 
     def _publish(self, name: str, bundles: Sequence[Bundle]) -> None:
