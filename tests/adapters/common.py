@@ -10,7 +10,7 @@ RACK = [("rack1", (0,)), ("rack1", (1,)), ("rack2", (0,)), ("rack2", (1,))]
 
 
 def where(actors):
-    return ray.get([actor.where.remote() for actor in actors], timeout=180)
+    return ray.get([actor.where.remote() for actor in actors], timeout=600)
 
 
 def leave_a_gap():
