@@ -102,6 +102,17 @@ def test_half_a_segment_stays_in_its_domain_and_a_whole_one_may_move():
     assert nodes_of(repaired(SEGMENTS, racks(3, 3, 2), held, ["b0", "b1"])) == ["c0", "c1"]
 
 
+def test_a_lost_rack_passes_over_many_that_have_only_a_few_nodes_left():
+    nodes = [
+        {"name": f"r{rack}-{number}", "gpus": 4, "topology": {"nvlink_domain": f"r{rack}"}}
+        for rack in range(60)
+        for number in range(11)
+    ]
+    held = on(*(f"r{rack}-{number}" for rack in range(59) for number in range(6)))
+    role, dead = gm.Role(ranks=len(held), ranks_per_node=4, segment=6), [f"r0-{number}" for number in range(11)]
+    assert nodes_of(repaired(role, nodes, held, dead)) == [f"r59-{number}" for number in range(6)]
+
+
 def test_a_refusal_names_the_ranks_the_domain_and_who_holds_it():
     nodes = racks(2, 3, 2)
     nodes[4]["used"] = [{"by": "eval", "gpu": {0: 1}}]

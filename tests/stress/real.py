@@ -68,11 +68,17 @@ def rivals(cluster, count, seed, actors_every, tally):
 
 def replacements(cluster, rng, tally):
     """Each turn has a node join and then kills one, so that the driver carries on before Ray knows of the death."""
-    alive = list(NODES[1:])
-    for number in itertools.count(len(alive)):
-        cluster.add_node(gm.Node(**jobs.node(f"a{number}")))
+    alive, names = list(NODES[1:]), (f"a{number}" for number in itertools.count(2))
+    while True:
+        # On a loaded machine a raylet can give up on its agents as it starts.
+        for name in itertools.islice(names, 3):
+            with contextlib.suppress(gm.ClusterError):
+                cluster.add_node(gm.Node(**jobs.node(name)))
+                break
+        else:
+            raise AssertionError("three nodes in a row did not start")
         mortal.kill(cluster, alive.pop(rng.randrange(len(alive))))
-        alive.append(f"a{number}")
+        alive.append(name)
         tally.update(["nodes joined", "nodes killed"])
         yield
 

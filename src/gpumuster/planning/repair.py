@@ -1,5 +1,6 @@
 """New places for a gang's lost ranks, by its rules and beside the ranks that stand."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -179,7 +180,7 @@ class _Search:
         # Had the node before been able to take these too, the gap would not have been cut.
         hosts = [host for host in self._allowed(gap) if not (is_cut and host is self._lines[gap.lead][gap.start - 1])]
         tried: set[Hashable] = set()
-        for host in self._nearest_first(gap, hosts):
+        for host in self._where_whole_runs_fit(gap, self._nearest_first(gap, hosts)):
             if self._spare_on(host, gap.lead):
                 ranks = self._on_spare(host, gap, counts)
             elif self._only_spares or (kind := self._kind(host)) in tried:
@@ -191,6 +192,32 @@ class _Search:
                 self._is_exhaustive &= bool(ranks) or not self._added.get(host.node.name)
             if ranks:
                 yield host, ranks
+
+    def _where_whole_runs_fit(self, gap: _Gap, hosts: Sequence[Host]) -> Iterator[Host]:
+        """The first node of a run that was lost whole picks the unit for the rest, so that must have room for all."""
+        runs = [run for name in self._counts(gap) for run in wide_runs(self._gang.roles[name])]
+        opened = [
+            (level, _Gap(gap.lead, gap.start, gap.start + size))
+            for level, size in runs
+            if size > gap.stop - gap.start and gap.start % size == 0 and not self._units(gap, [(level, size)])[level]
+        ]
+        members: dict[Hashable, list[Host]] = {}
+        for level in {level for level, _ in opened}:
+            for host in self._hosts.values():
+                members.setdefault((level, host.unit(level)), []).append(host)
+
+        @functools.cache
+        def has_room(level: str, unit: str | None, run: _Gap) -> bool:
+            try:
+                relaxed = self._relaxed([run], members[level, unit])
+            except InputError:  # the run ends inside a node
+                return True
+            if Search([]).fits(relaxed.job, relaxed.hosts) is not False:
+                return True
+            self._is_exhaustive &= not any(self._added.get(host.node.name) for host in relaxed.hosts)
+            return False
+
+        return (host for host in hosts if all(has_room(level, host.unit(level), run) for level, run in opened))
 
     def _kind(self, host: Host) -> Hashable:
         """Nodes of one kind serve every gap alike."""
