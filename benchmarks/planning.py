@@ -62,12 +62,14 @@ OTHER_GANGS = [
 ]
 
 
-def cluster_text(racks, **more):
+def cluster_text(racks, *, is_crowded=False, **more):
     nodes = []
     for number in range(racks * 18):
         rack = f"r{number // 18}"
         nodes.append({"name": f"{rack}-n{number % 18}", "gpus": 4, "topology": {"nvlink_domain": rack}})
-        if number % 23 == 0:
+        if is_crowded and number % 10:
+            nodes[-1]["used"] = [{"by": f"job{number // 10}", "gpu": dict.fromkeys(range(4), 1)}]
+        elif number % 23 == 0:
             nodes[-1]["used"] = [{"by": f"job{number}", "gpu": {number % 4: (0.25, 0.5, 1)[number % 3]}}]
     return json.dumps({"nodes": nodes, **more}, separators=(",", ":"))
 
@@ -87,7 +89,7 @@ def load_and_plan_seconds(roles, file, verdict):
     gc.collect()
     loading, cluster = timed(gm.load_cluster, file)
     planning, plan = timed(gm.plan, gm.Gang(roles=roles), cluster)
-    if plan.verdict != verdict or not (plan.ranks or (plan.causes and plan.to_dict().get("fixes", True))):
+    if plan.verdict != verdict or not (plan.ranks or (plan.causes and plan.fixes)):
         sys.exit(f"expected {verdict} with its evidence for {roles}, and got {plan.verdict}")
     return loading, planning
 
@@ -122,11 +124,12 @@ def medians(repeats, measure):
 
 def rows(folder, repeats):
     """Yield a measure, its figure, the peer, the peer's figure, their unit, and the most that the ratio may be."""
-    large, small, growing = (folder / f"{name}.json" for name in ("large", "small", "growing"))
+    large, small, growing, crowded = (folder / f"{name}.json" for name in ("large", "small", "growing", "crowded"))
     text = cluster_text(RACKS)
     large.write_text(text)
     small.write_text(cluster_text(RACKS // 10))
     growing.write_text(cluster_text(RACKS, scalable=SCALABLE))
+    crowded.write_text(cluster_text(RACKS, is_crowded=True))
     # 26 segments are the nearest to a tenth of 256.
     gang, tenth = {"train": segments(16384, 16)}, {"train": segments(1664, 16)}
     parse, load, plan, _, small_plan = medians(
@@ -153,6 +156,8 @@ def rows(folder, repeats):
         file = growing if verdict == "scaling" else large
         seconds = statistics.median(load_and_plan_seconds(roles, file, verdict)[1] for _ in range(repeats))
         yield f"{what}: `{verdict}`", seconds, "that plan", plan, "s", 5
+    seconds = statistics.median(load_and_plan_seconds(gang, crowded, "busy")[1] for _ in range(repeats))
+    yield "the first gang, with 9 nodes in 10 taken by 2,520 holders: `busy`", seconds, "that plan", plan, "s", 5
     muster, python, heavy = process_seconds(folder)
     if heavy:
         sys.exit(f"`muster plan` imports {', '.join(heavy)}")

@@ -110,17 +110,21 @@ class Draft:
         self._added: dict[Host, int] = {}
         self._changes: list[tuple[Host, Stock, int]] = []  # so many more of a stock, where a host is
         self._piles: dict[Levels, dict[Path, Pile]] = {}
+        self._paths: dict[Levels, dict[Host, Path]] = {}
         self._applied = Counter[Levels]()
 
     def restock(self, host: Host, stock: Stock | None) -> None:
         """Give one of the fleet's hosts another stock or, with None, take it away."""
         before, self._restocked[host] = self._restocked.get(host, host.stock), stock
-        self._changes += [(host, each, more) for each, more in ((before, -1), (stock, 1)) if each]
+        if before:
+            self._changes.append((host, self._lens(before), -1))
+        if stock:
+            self._changes.append((host, self._lens(stock), 1))
 
     def add(self, host: Host, count: int) -> None:
         """Add this many copies of a host that is not in the fleet, in the units that it names."""
         self._added[host] = count
-        self._changes.append((host, host.stock, count))
+        self._changes.append((host, self._lens(host.stock), count))
 
     def lens(self, job: Job) -> Lens:
         return self._lens
@@ -130,8 +134,9 @@ class Draft:
             self._piles[levels] = dict(self._base.piles(levels, self._lens))
         piles, changes = self._piles[levels], self._changes[self._applied[levels] :]
         self._applied[levels] = len(self._changes)
-        members: list[tuple[Path, Stock | Pile, int]]
-        members = [(tuple(map(host.unit, levels)), self._lens(stock), more) for host, stock, more in changes]
+        paths = self._paths.setdefault(levels, {})
+        paths.update({host: tuple(map(host.unit, levels)) for host, _, _ in changes if host not in paths})
+        members: list[tuple[Path, Stock | Pile, int]] = [(paths[host], stock, more) for host, stock, more in changes]
         # A changed unit is in turn a changed member of the one above it.
         while members:
             changed: dict[Path, dict[Stock | Pile, int]] = {}

@@ -63,7 +63,7 @@ class Lens:
                     like = self(part)
                     parts[like] = parts.get(like, 0) + times
                 self._seen[stock] = self.pile_of(parts)
-        return cast(S, self._seen[stock])
+        return self._seen[stock]  # type: ignore[return-value]
 
     def pile_of(self, parts: Mapping[Stock | Pile, int]) -> Pile:
         """Return the one pile of these parts, which have been through the lens."""

@@ -24,9 +24,12 @@ class Site:
     @cached_property
     def idle(self) -> Fleet:
         """The same nodes once every holder has ended."""
-        hosts = list(self.now.hosts)
+        hosts, idle = (
+            list(self.now.hosts),
+            {stock: self.stockroom.stock(stock.example, ()) for stock in self.now.stocks},
+        )
         for host in self.in_use:
-            hosts[host.position] = Host(host.node, self.stockroom.stock(host.node, ()), host.position)
+            hosts[host.position] = Host(host.node, idle[host.stock], host.position)
         return Fleet(hosts) if self.in_use else self.now
 
     def grown(self, fleet: Fleet, models: Iterable[tuple[Node, int]]) -> Draft:

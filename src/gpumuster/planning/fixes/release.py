@@ -25,9 +25,10 @@ _MOST_REPLANS = 1_100
 def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
     """Return None if releasing cannot help, or only by ending holders that are to be `spared`."""
     holdings = _Holdings(trial, spared)
-    if not holdings.gpu or not holdings.opens(list(holdings.gpu)):
+    everyone = list(holdings.gpu)
+    if not everyone or not (holdings.opens(everyone) if spared else trial.fits(trial.job, trial.site.idle)):
         return None
-    found = min(map(holdings.needed, holdings.orders()), key=len)
+    found = min(map(holdings.needed, holdings.orders()), key=len) if len(everyone) > 1 else everyone
     holders = tuple(sorted(holdings.fewer_than(len(found)) or found, key=words.natural_key))
     return Fix(kind="release", holders=holders, text=f"End {words.some(holders, most=6)}.")
 
@@ -42,12 +43,13 @@ class _Holdings:
         self._on: dict[str, list[Host]] = {}
         # What each holder has of healthy GPU, on the nodes that the gang could use.
         self.gpu = Counter[str]()
+        healthy = {stock: stock.healthy_free() for stock in site.now.stocks}
         for host in self._hosts:
-            healthy = host.stock.healthy_free()
+            sound = healthy[host.stock]
             for use in host.node.used:
                 if use.by not in spared:
                     self._on.setdefault(use.by, []).append(host)
-                    self.gpu[use.by] += sum([to_units(share) for gpu, share in use.gpu.items() if gpu in healthy])
+                    self.gpu[use.by] += sum([to_units(share) for gpu, share in use.gpu.items() if gpu in sound])
         free = gpu_totals(Counter([host.stock for host in site.now.hosts if idle[host.position].stock in usable]))[1]
         self._missing = gpu_needed(trial.job, site.now.stocks) - free
         self._draft = Draft(site.now, trial.job)
@@ -62,6 +64,8 @@ class _Holdings:
     def _left(self, host: Host, ended: Collection[str]) -> Stock:
         """Return what the host has once these holders have ended."""
         used = [use for use in host.node.used if use.by not in ended]
+        if len(used) == len(host.node.used):
+            return host.stock
         return self._site.stockroom.less(self._site.idle.hosts[host.position].stock, used)
 
     def _end(self, by: str, has_ended: bool) -> None:
@@ -124,7 +128,7 @@ class _Holdings:
         lacking = 1 - now if now < 1 else 1
         place = {by: number for number, by in enumerate(order)}
         offers = []
-        for hosts in by_span(self._hosts, level).values():
+        for hosts in ([host] for host in self._hosts) if level == NODE else by_span(self._hosts, level).values():
             own = sorted({use.by for host in hosts for use in host.node.used if use.by in place}, key=place.__getitem__)
             made = self._made_on(hosts[0], own) if level == NODE else self._made_in(hosts, own, now)
             if gains := [min(lacking, room) / count for count, room in enumerate(made, start=1)]:

@@ -56,7 +56,11 @@ def needed(items: Sequence[T], switch: Callable[[T, bool], None], is_enough: Cal
         on = count
         return is_enough()
 
-    front_is_enough(first(front_is_enough, 1, len(items)))
+    # Coming from below, most of very many items are never touched.
+    most = 1
+    while most < len(items) and not front_is_enough(most):
+        most *= 2
+    front_is_enough(first(front_is_enough, most // 2 + 1, min(most, len(items))))
     kept = [items[on - 1]]
     for item in reversed(items[: on - 1]):
         switch(item, False)
