@@ -90,7 +90,7 @@ def test_a_draft_counts_as_the_cluster_that_it_stands_for(seed):
         if step == 4:
             draft.add(site.stockroom.hosts([host.node], idle=True)[0], 3)
         else:
-            draft.restock(host, rng.choice([None, host.stock, site.idle.hosts[host.position].stock]))
+            draft.restock([host], rng.choice([None, host.stock, site.idle.hosts[host.position].stock]))
         assert counting.Counting().room(batch, draft) == counting.Counting().room(batch, draft.written_out())
 
 

@@ -164,3 +164,41 @@ def test_nodes_past_the_autoscalers_limit_say_so():
 
 def test_a_cluster_with_no_gpu_at_all_leaves_only_doing_without():
     assert fixes_for({"a": {"ranks": 2}}, [{"name": "head"}])["change_job"].set == {"a.gpu": 0}
+
+
+def segments(ranks, nodes):
+    return {"ranks": ranks, "ranks_per_node": 4, "segment": nodes}
+
+
+@pytest.mark.parametrize(
+    "roles",
+    [
+        {"a": segments(1152, 16), "b": segments(1008, 6)},
+        {"a": segments(1152, 16), "b": {"ranks": 960, "consecutive": 2}},
+        {"a": {"ranks": 2400, "gpu": 0.6}, "b": {"ranks": 2400, "gpu": 0.3, "colocate": "a"}},
+    ],
+)
+def test_on_hundreds_of_nodes_each_fix_for_two_roles_fits_and_a_step_less_does_not(roles):
+    nodes = [
+        {
+            "name": f"n{number}",
+            "gpus": 4,
+            "topology": {"nvlink_domain": f"r{number // 18}"},
+            "used": [{"by": f"job{number // 20}", "gpu": {number % 4: (0.25, 1)[number % 2]}}] * (number % 5 == 0),
+        }
+        for number in range(540)
+    ]
+    job, cluster = {"roles": roles}, {"nodes": nodes}
+    found = plan_of(job, cluster).fixes
+    assert {"change_job", "add_nodes"} <= {fix.kind for fix in found}
+    for fix in found:
+        if fix.kind == "release":
+            assert fits(job, released(nodes, fix.holders))
+            assert not fits(job, released(nodes, fix.holders[1:]))
+        elif fix.kind == "add_nodes":
+            assert fits(job, with_copies(cluster, fix.like, fix.count))
+            assert not fits(job, with_copies(cluster, fix.like, fix.count - 1))
+        else:
+            assert fits(changed(job, fix.set), nodes)
+            for place, value in fix.set.items():
+                assert not (value and fits(changed(job, {**fix.set, place: value + 1}), nodes))

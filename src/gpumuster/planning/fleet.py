@@ -113,13 +113,14 @@ class Draft:
         self._paths: dict[Levels, dict[Host, Path]] = {}
         self._applied = Counter[Levels]()
 
-    def restock(self, host: Host, stock: Stock | None) -> None:
-        """Give one of the fleet's hosts another stock or, with None, take it away."""
-        before, self._restocked[host] = self._restocked.get(host, host.stock), stock
-        if before:
-            self._changes.append((host, self._lens(before), -1))
+    def restock(self, hosts: Sequence[Host], stock: Stock | None) -> None:
+        """Give another stock to hosts that the job cannot tell apart or, with None, take them away."""
+        first = hosts[0]
+        if before := self._restocked.get(first, first.stock):
+            self._changes.append((first, self._lens(before), -len(hosts)))
         if stock:
-            self._changes.append((host, self._lens(stock), 1))
+            self._changes.append((first, self._lens(stock), len(hosts)))
+        self._restocked.update(dict.fromkeys(hosts, stock))
 
     def add(self, host: Host, count: int) -> None:
         """Add this many copies of a host that is not in the fleet, in the units that it names."""

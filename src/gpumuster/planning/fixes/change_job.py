@@ -108,7 +108,7 @@ def _still_excluded(trial: Trial, changes: Changes) -> list[str] | None:
     hosts, draft = {host.node.name: host for host in fleet.hosts if host.node.name in excluded}, Draft(fleet, job)
 
     def admit(name: str, is_admitted: bool) -> None:
-        draft.restock(hosts[name], hosts[name].stock if is_admitted else None)
+        draft.restock([hosts[name]], hosts[name].stock if is_admitted else None)
 
     for name in hosts:
         admit(name, False)

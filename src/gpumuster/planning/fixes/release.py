@@ -1,7 +1,7 @@
 """The fewest holders whose end would let the gang in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import combinations, islice
 
 from gpumuster.model import words
@@ -12,14 +12,17 @@ from gpumuster.model.plan import Fix
 from gpumuster.planning.evidence import gpu_needed
 from gpumuster.planning.fit import Fit
 from gpumuster.planning.fixes.trial import Trial, needed
-from gpumuster.planning.fleet import Draft, by_span
+from gpumuster.planning.fleet import Draft, by_units
 from gpumuster.planning.hosts import Host, Stock, gpu_totals
+from gpumuster.planning.job import Job
 from gpumuster.planning.tree import fits_by_stock
 
 # The search for a smaller set. Replans are counted in nodes, so that a large cluster gets fewer.
 _SETS_TRIED = 20_000
 _NODES_REPLANNED = 20_000
 _MOST_REPLANS = 1_100
+
+Lot = list[Host]  # hosts that change alike, whoever ends
 
 
 def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
@@ -33,23 +36,33 @@ def release(trial: Trial, spared: Collection[str] = ()) -> Fix | None:
     return Fix(kind="release", holders=holders, text=f"End {words.some(holders, most=6)}.")
 
 
+def _lots(hosts: Sequence[Host], job: Job) -> list[Lot]:
+    lots: dict[Hashable, Lot] = {}
+    for units, cell in by_units(hosts, job.ruled_levels).items():
+        for host in cell:
+            used = host.node.used
+            lots.setdefault((units, host.stock, used[0].by) if len(used) == 1 else host, []).append(host)
+    return list(lots.values())
+
+
 class _Holdings:
     def __init__(self, trial: Trial, spared: Collection[str]) -> None:
         self._trial = trial
         site = self._site = trial.site
         usable = {stock for stock in site.idle.stocks if any(self._fits_on(stock))}
         idle = site.idle.hosts
-        self._hosts = [host for host in site.in_use if idle[host.position].stock in usable]
-        self._on: dict[str, list[Host]] = {}
+        self._lots = _lots([host for host in site.in_use if idle[host.position].stock in usable], trial.job)
+        self._on: dict[str, list[Lot]] = {}
         # What each holder has of healthy GPU, on the nodes that the gang could use.
         self.gpu = Counter[str]()
-        healthy = {stock: stock.healthy_free() for stock in site.now.stocks}
-        for host in self._hosts:
-            sound = healthy[host.stock]
-            for use in host.node.used:
+        for lot in self._lots:
+            healthy = lot[0].stock.healthy_free()
+            for use in lot[0].node.used:
                 if use.by not in spared:
-                    self._on.setdefault(use.by, []).append(host)
-                    self.gpu[use.by] += sum([to_units(share) for gpu, share in use.gpu.items() if gpu in sound])
+                    self._on.setdefault(use.by, []).append(lot)
+                    self.gpu[use.by] += len(lot) * sum(
+                        [to_units(share) for gpu, share in use.gpu.items() if gpu in healthy]
+                    )
         free = gpu_totals(Counter([host.stock for host in site.now.hosts if idle[host.position].stock in usable]))[1]
         self._missing = gpu_needed(trial.job, site.now.stocks) - free
         self._draft = Draft(site.now, trial.job)
@@ -72,8 +85,8 @@ class _Holdings:
         """End a holder in the draft, or bring it back."""
         self._ended ^= {by}
         self._freed += self.gpu[by] if has_ended else -self.gpu[by]
-        for host in self._on[by]:
-            self._draft.restock(host, self._left(host, self._ended))
+        for lot in self._on[by]:
+            self._draft.restock(lot, self._left(lot[0], self._ended))
 
     def _is_open(self) -> bool:
         return self._freed >= self._missing and self._trial.fits(self._trial.job, self._draft)
@@ -115,10 +128,12 @@ class _Holdings:
     def _by_weight(self, holders: Sequence[str]) -> list[str]:
         """Order by the largest part of any resource that a holder has, since GPU need not be what is short."""
         weight = defaultdict[str, float](float)
-        for host in self._site.in_use:
+        for host, *others in self._lots:
             for use in host.node.used:
                 parts = [units / (capacity(host.node, name) or units) for name, units in held(use).items()]
-                weight[use.by] += max([*parts, sum(use.gpu.values()) / max(1, len(host.stock.free))])
+                weight[use.by] += (1 + len(others)) * max(
+                    [*parts, sum(use.gpu.values()) / max(1, len(host.stock.free))]
+                )
         return sorted(holders, key=lambda by: -weight[by])
 
     def _by_yield(self, level: str, order: Sequence[str]) -> tuple[str, ...]:
@@ -127,10 +142,13 @@ class _Holdings:
         now = sum(self._room_on(stock) * times for stock, times in stocks.items()) if level == NODE else self._room()
         lacking = 1 - now if now < 1 else 1
         place = {by: number for number, by in enumerate(order)}
+        units: dict[Hashable, list[Lot]] = {}
+        for lot in self._lots:
+            units.setdefault(lot[0].span(level), []).append(lot)
         offers = []
-        for hosts in ([host] for host in self._hosts) if level == NODE else by_span(self._hosts, level).values():
-            own = sorted({use.by for host in hosts for use in host.node.used if use.by in place}, key=place.__getitem__)
-            made = self._made_on(hosts[0], own) if level == NODE else self._made_in(hosts, own, now)
+        for lots in units.values():
+            own = sorted({use.by for lot in lots for use in lot[0].node.used if use.by in place}, key=place.__getitem__)
+            made = self._made_on(lots[0][0], own) if level == NODE else self._made_in(lots, own, now)
             if gains := [min(lacking, room) / count for count, room in enumerate(made, start=1)]:
                 offers.append((max(gains), own[: gains.index(max(gains)) + 1]))
         offers.sort(key=lambda offer: -offer[0])
@@ -141,20 +159,20 @@ class _Holdings:
         for count in range(1, len(holders) + 1):
             yield self._room_on(self._left(host, holders[:count])) - self._room_on(host.stock)
 
-    def _made_in(self, hosts: Sequence[Host], holders: Sequence[str], before: float) -> Iterator[float]:
+    def _made_in(self, lots: Sequence[Lot], holders: Sequence[str], before: float) -> Iterator[float]:
         """Yield the room that the cluster gains as one holder after another leaves these hosts."""
-        on: dict[str, list[Host]] = {}
-        for host in hosts:
-            for use in host.node.used:
-                on.setdefault(use.by, []).append(host)
+        on: dict[str, list[Lot]] = {}
+        for lot in lots:
+            for use in lot[0].node.used:
+                on.setdefault(use.by, []).append(lot)
         ended = set()
         for by in holders:
             ended.add(by)
-            for host in on[by]:
-                self._draft.restock(host, self._left(host, ended))
+            for lot in on[by]:
+                self._draft.restock(lot, self._left(lot[0], ended))
             yield self._room() - before
-        for host in hosts:
-            self._draft.restock(host, host.stock)
+        for lot in lots:
+            self._draft.restock(lot, lot[0].stock)
 
     def _room(self) -> float:
         """Return the mean part of each batch that has room, were it alone."""
