@@ -174,6 +174,8 @@ def test_what_nobody_has_and_what_no_node_holds():
     *entries, packed, apart, spread = pending(*asked, "packed", "apart", "spread")
     assert [gist(entry) for entry in entries] == [("actor", "never", code) for code in asked]
     assert "did you mean 'ssd'?" in entries[0].causes[0].text and "did you mean 'pair'?" in entries[1].causes[0].text
+    assert fix_of(entries[2], "change_job").set == {"gpu_fragmented.gpu": 4}
+    assert entries[0].causes[0].text.startswith("resource needs 1 sssd.")
     assert [options_in(fix_of(entry, "change_job")) for entry in entries] == [
         {"resources": {"ssd": 1}},
         {"label_selector": PAIR},

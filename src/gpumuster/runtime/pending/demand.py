@@ -1,6 +1,7 @@
 """Plain Ray work as a gang, so that the planner can explain it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import attrs
 
@@ -27,7 +28,7 @@ def _choices(expression: str) -> list[str]:
     return [listed]
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Demand:
     """The bundles of a group, or like actors or tasks as bundles. `pinned` are the only nodes that it may use."""
 
@@ -38,7 +39,7 @@ class Demand:
     name: str | None = None
     pinned: tuple[str, ...] | None = None
 
-    @property
+    @cached_property
     def kinds(self) -> dict[str, list[GroupBundle]]:
         """The bundles that are alike, by the name of their role."""
         kinds: dict[object, list[GroupBundle]] = {}
@@ -46,6 +47,11 @@ class Demand:
             key = frozenset(bundle.resources.items()), frozenset(bundle.selector.items())
             kinds.setdefault(key, []).append(bundle)
         return {self._role_name(alike): alike for alike in kinds.values()}
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """Each bundle's place in the list, by its index. They differ once it has been reordered."""
+        return {bundle.index: position for position, bundle in enumerate(self.bundles)}
 
     def _role_name(self, alike: Sequence[GroupBundle]) -> str:
         indices = words.ranges(bundle.index for bundle in alike)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import attrs
@@ -21,10 +21,12 @@ from gpumuster.runtime.pending.starting import starting
 from gpumuster.runtime.private import Group, GroupBundle
 from gpumuster.runtime.private.requests import Pairs, Request
 from gpumuster.runtime.roster import Roster
+from gpumuster.runtime.topology import fit_for_a_name
 from gpumuster.runtime.view import View
 
 # Like actors are explained as a set up to this many, and beyond it by the next one.
 _ACTORS_PLANNED = 4096
+_ANY_NAME = "\N{OBJECT REPLACEMENT CHARACTER}"
 _HAS_ROOM = Plan(verdict="fits", causes=(Cause(code="starting", text="It has room, and Ray is about to place it."),))
 
 
@@ -35,6 +37,7 @@ class Inquiry:
     # How many requests of each shape Ray has queued on each node.
     queues: Mapping[Pairs, Mapping[str, int]]
     knows_queues: bool
+    _explained: dict[object, Plan] = field(default_factory=dict, init=False)
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -50,6 +53,13 @@ class Inquiry:
         return _HAS_ROOM if planned.verdict == "fits" else planned
 
     def request(self, request: Request, count: int, spared: Collection[str] = ()) -> Plan:
+        """A thousand actors that differ only in their names are explained once."""
+        key = replace(request, name=_ANY_NAME), count, frozenset(spared)
+        if key not in self._explained:
+            self._explained[key] = self._request(*key)
+        return _named(self._explained[key], fit_for_a_name(request.name))
+
+    def _request(self, request: Request, count: int, spared: Collection[str]) -> Plan:
         if request.stage == "constructor":
             return starting(request, self.view)
         address = inside.address_of(request)
@@ -126,6 +136,15 @@ class Inquiry:
         there = Cluster(nodes=candidates)
         causes = others or explain(one, there, queued_on=()).causes
         return attrs.evolve(planned, causes=(Cause(code="excluded", text=text, nodes=names), *causes))
+
+
+def _named(planned: Plan, name: str) -> Plan:
+    def named(text: str) -> str:
+        return text.replace(_ANY_NAME, name)
+
+    causes = (attrs.evolve(each, text=named(each.text), role=each.role and named(each.role)) for each in planned.causes)
+    fixes = (attrs.evolve(fix, set={named(key): value for key, value in fix.set.items()}) for fix in planned.fixes)
+    return attrs.evolve(planned, causes=tuple(causes), fixes=tuple(fixes))
 
 
 def _led_by(cause: Cause, planned: Plan) -> Plan:

@@ -48,7 +48,7 @@ def by_sums(demand: Demand, node: Node) -> list[GroupBundle]:
     if demand.strategy == "STRICT_PACK" and len(chosen) < len(demand.bundles):
         return []
     chosen = chosen[:1] if demand.strategy == "STRICT_SPREAD" else chosen
-    return sorted(chosen, key=demand.bundles.index if len(demand.kinds) > 1 else lambda bundle: bundle.index)
+    return sorted(chosen, key=lambda bundle: demand.positions[bundle.index])
 
 
 def stuck(demand: Demand, cluster: Cluster, planned: Plan, found: Sequence[Trap]) -> Plan:
