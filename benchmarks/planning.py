@@ -1,6 +1,7 @@
 """How long planning takes on 100,800 GPUs, and how long `muster plan` takes on a small file.
 
 The cluster is 1,400 racks of 18 nodes of 4 GPUs. One node in 23 is partly used, each by a holder of its own.
+One refusal is also measured with nine nodes in ten taken, since a `release` fix then has the most to choose from.
 The peer is `json.loads` of that cluster written node by node, with no padding: no spaces, and no field but
 name, GPU count, rack and use. It is timed with no cluster in memory, which is when it is quickest.
 
@@ -166,7 +167,9 @@ def rows(folder, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each gang; the main plan gets twice as many")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs of each gang; the first gets twice as many, and one"
+    )
     repeats, missed = parser.parse_args().repeats, []
     print("| Measure | Figure | Peer | Peer's figure | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

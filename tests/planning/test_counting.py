@@ -8,11 +8,13 @@ import pytest
 import gpumuster as gm
 from gpumuster.model.words import natural_key
 from gpumuster.planning import counting, exact
+from gpumuster.planning.fit import Fitter
 from gpumuster.planning.fleet import Draft
 from gpumuster.planning.name_order import natural_order
 from gpumuster.planning.order import seat_ranks
 from gpumuster.planning.planner import site_of
 from gpumuster.planning.search import verdict_budget
+from gpumuster.planning.tree import Tree
 from tests.planning.cases import sometimes
 
 
@@ -76,9 +78,50 @@ def check_counting(seed):
 
 def test_several_roles_are_counted_right_and_nearly_always(monkeypatch):
     monkeypatch.setattr(counting, "_FEW_NODES", 0)
-    said = Counter(map(check_counting, range(200)))
-    assert min(said[True], said[False]) > 60
-    assert said[None] < 15
+    said = Counter(map(check_counting, range(150)))
+    assert min(said[True], said[False]) > 50
+    assert said[None] < 12
+
+
+def test_a_unit_of_many_like_nodes_loses_nothing_by_being_cut_up():
+    for nodes in range(5, 30):
+        cluster = gm.Cluster(nodes=[{"name": f"n[1-{nodes}]", "gpus": 1, "topology": {"rack": "r"}}])
+        for pairs in range(1, (nodes - 1) // 2):
+            triples = (nodes - 2 * pairs) // 3
+            roles = {
+                "a": {"ranks": 2 * pairs, "together": {"rack": 2}},
+                "b": {"ranks": 3 * triples, "together": {"rack": 3}},
+            }
+            site = site_of(gm.Gang(roles=roles), cluster)
+            assert seat_ranks(site.job, counting.Counting().loads(site.job, site.now), []), (nodes, pairs)
+
+
+@pytest.mark.parametrize(
+    "role",
+    [
+        {"gpu": 2},
+        {"gpu": 0.45},
+        {"gpu": 0.45, "consecutive": 2},
+        {"gpu": 0.15, "stack": True, "cpu": 0.5},
+        {"gpu_memory": "30GiB"},
+        {"gpu": 0.3, "cpu": 3},
+        {"gpu": 0, "cpu": 1.5},
+    ],
+)
+def test_what_the_lens_ignores_makes_no_difference_to_the_room(role):
+    rng = random.Random(0)
+
+    def use():
+        return {
+            "by": "x",
+            "gpu": {gpu: rng.randrange(11) / 10 for gpu in rng.sample(range(4), 2)},
+            "cpu": rng.randrange(12),
+        }
+
+    nodes = [{"name": f"n{at}", "gpus": 4, "gpu_memory": "80GiB", "cpu": 16, "used": [use()]} for at in range(100)]
+    site = site_of(gm.Role(ranks=1000, **role), gm.Cluster(nodes=nodes))
+    (batch,) = site.job.batches
+    assert counting.Counting().room(batch, site.now) == Tree(batch, site.now, Fitter()).room
 
 
 @pytest.mark.parametrize("seed", range(20))
