@@ -2,11 +2,12 @@
 
 import importlib.util
 import json
+import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import ray
 
 import gpumuster as gm
 from gpumuster.cli.main import main
@@ -95,23 +96,26 @@ def test_restarts_follow_a_hang_and_a_crash_and_keep_off_blamed_nodes_while_ther
     assert f"cannot fit without {nodes[0]}" in done.stderr
 
 
-def test_a_gang_starts_again_elsewhere_when_its_node_dies(cluster):
-    labels = {"pool": "frail"}
-    cluster.add_node(gm.Node(name="frail1", gpus=1, labels=labels))
-    script = 'echo "$TORCHELASTIC_RESTART_COUNT on $MUSTER_NODE"; test $MUSTER_NODE = frail2 || sleep 600'
-    flags = f"run --ranks 1 --labels pool=frail --max-restarts 1 --address {cluster.address}"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*MUSTER, *flags.split(), "--", "sh", "-c", script], text=True, **pipes) as run:
+def test_a_running_job_can_be_asked_and_starts_again_elsewhere_when_a_node_dies(cluster):
+    cluster.add_node(gm.Node(name="frail1", gpus=1))
+    script = 'echo "$TORCHELASTIC_RESTART_COUNT on $MUSTER_NODE"; test $TORCHELASTIC_RESTART_COUNT = 1 || kill -STOP $$'
+    flags = "--ranks 2 --ranks-per-node 1 --nodes frail[1-2],mate --name fragile --max-restarts 1"
+    command = [*MUSTER, "run", *flags.split(), "--address", cluster.address, "--", "sh", "-c", script]
+    with subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         try:
-            first = run.stdout.readline()
-            cluster.add_node(gm.Node(name="frail2", gpus=1, labels=labels))
+            first = sorted(run.stdout.readline() for _ in range(2))
+            cluster.add_node(gm.Node(name="frail2", gpus=1))
+            asked = muster("hang", "--job", "fragile", "--samples", 1, "--address", cluster.address, "--json")
             cluster.remove_node("frail1")
             second, errors = run.communicate()
         finally:
             run.kill()
             cluster.remove_node("frail2")
-    assert (first, second, run.returncode) == ("[main 0] 0 on frail1\n", "[main 0] 1 on frail2\n", 0), errors
-    assert "lost the ranks on frail1" in errors and "restart 1 of 1, away from frail1" in errors
+    frozen = [(each["role"], each["rank"], each["node"]) for each in json.loads(asked.stdout)["culprits"]]
+    assert (asked.returncode, frozen) == (1, [("main", 0, "frail1"), ("main", 1, "mate")])
+    assert first == ["[main 0] 0 on frail1\n", "[main 1] 0 on mate\n"]
+    assert (sorted(second.splitlines()), run.returncode) == (["[main 0] 1 on frail2", "[main 1] 1 on mate"], 0), errors
+    assert "dead: main rank 0 died" in errors and "restart 1 of 1, away from frail1\n" in errors
 
 
 def test_the_users_settings_and_sitecustomize_stand_and_the_last_failure_gives_the_status(cluster, tmp_path):
@@ -132,19 +136,13 @@ def serve_in(actor, answers):
     """Make the actor's process a RAS server, on the port that it was started with."""
 
     def serve():
-        import os
-
         port = int(os.environ["NCCL_RAS_ADDR"].rpartition(":")[2])
-        sys.modules["__main__"].ras = server.Server(server.modern(*answers), port=port)
+        server.Server(server.modern(*answers), port=port)
 
     return actor.call.remote(serve)
 
 
 def test_a_job_is_found_through_ray_and_told_from_another_on_its_ras_port(cluster):
-    import os
-
-    import ray
-
     ray.cloudpickle.register_pickle_by_value(server)
     role = gm.Role(ranks=3, nodes="wide", env={"NCCL_RAS_ADDR": f"127.0.0.1:{server.free_port()}"})
     with gm.place(gm.Gang(name="trainer", roles={"train": role})) as placement:

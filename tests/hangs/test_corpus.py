@@ -84,7 +84,10 @@ def test_a_report_that_is_cut_anywhere_blames_nobody_else(name, tmp_path):
     for end in range(60, len(whole), 7):
         for file in ("a", "b"):
             (tmp_path / file).write_bytes(whole[:end])
-        assert_among(gm.diagnose(tmp_path).culprits, LAST[name]["culprits"])
+        assert {each.pid for each in gm.diagnose(tmp_path).culprits} <= {
+            None,
+            *(e["pid"] for e in LAST[name]["culprits"]),
+        }
 
 
 @pytest.mark.parametrize("name", DUMPS)

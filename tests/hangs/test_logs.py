@@ -87,6 +87,7 @@ def test_silence_makes_a_suspect_unless_ray_folded_the_lines(tmp_path):
         ({}, exited(0, -15) + exited(2, -9), ("dead", [2], 0)),
         ({}, ["Sending process 702 closing signal SIGTERM", *exited(2, -9)], ("inconclusive", [], 0)),
         ({}, exited(0, 1), ("inconclusive", [], 0)),
+        ({0: raised(0, RESET)}, exited(0, 1) + exited(1, 3), ("exception", [1], 0)),
         ({0: timed_out(0)}, exited(0, -6), ("no_progress_no_culprit", [], 0)),
         ({0: ["Traceback (most recent call last):", "ImportError: no flash"]}, exited(1, 1), ("exception", [1], 0)),
         ({0: ["Traceback (most recent call last):", "OSError: retrying"]}, [], ("inconclusive", [], 0)),

@@ -113,7 +113,7 @@ def test_snapshots_of_two_jobs_are_not_compared(tmp_path):
         ({"missing": range(1, 8)}, ("unresponsive", [], 0)),
         ({"errors": {0: 6, 1: 6}}, ("errors", [], 0)),
         ({"errors": dict.fromkeys(range(8), 8)}, ("errors", [], 0)),
-        ({"errors": {3: 1, 4: 2, 5: 8}}, ("errors", [3], 0)),
+        ({"errors": {3: 1, 4: 2, 5: 8}}, ("errors", [3, 4], 0)),
         ({"left": [6], "flags": {3: "abort_flag"}}, ("left_communicator", [3, 6], 0)),
         ({"flags": {3: "abort_flag"}, "counts": {4: BEHIND}}, ("rank_behind", [4], 0)),
         ({"flags": {3: "finalize_called"}, "counts": {3: BEHIND}}, ("left_communicator", [3], 0)),

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import gc
 import gzip
 import io
 import json
@@ -36,6 +37,19 @@ def _checked() -> Iterator[None]:
         raise Unreadable(f"is damaged: {detail}") from None
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large report is a million objects with no cycle, and the collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collecting()
 def read_answer(text: str) -> Report:
     """Return the report that a RAS server sent. Raises Unreadable."""
     with _checked():
@@ -77,6 +91,7 @@ class Evidence:
         self._events: list[ras_monitor.Event] = []
         self._dumps: dict[Hashable, list[dumps.Dump]] = {}
 
+    @_without_collecting()
     def read(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Raises InputError for a path that does not exist. Any other trouble only skips a file."""
         seen = set()
@@ -107,7 +122,11 @@ class Evidence:
         if not (is_json or ras_text.START.search(start[:400]) or ras_monitor.LINE.match(start.removeprefix("OK\n"))):
             self._read_log(path, first, blocks)
             return
-        text = b"".join([first, *blocks]).decode(errors="replace").replace("\r\n", "\n")
+        data = bytearray(first)
+        for block in blocks:
+            data += block
+        text = data.decode(errors="replace")
+        del data
         if is_json:
             self._read_json(path, text)
         elif reports := ras_text.split_reports(text):
@@ -115,8 +134,9 @@ class Evidence:
                 self._add_report(ras_text.read_report(report), (_moment(path), number))
         else:
             whole, _, rest = text.rpartition("\n")
-            self._events += ras_monitor.read_text(whole)
-            if rest:
+            is_cut = bool(rest.strip()) and not ras_text.PROCESS.search(rest)
+            self._events += ras_monitor.read_text(whole if is_cut else text)
+            if is_cut:
                 raise Unreadable(CUT_OFF)
 
     def _read_json(self, path: Path, text: str) -> None:
@@ -154,6 +174,7 @@ class Evidence:
         kept = self._moments[moment] = max(forms, key=_detail)
         kept.has_leaver = any(form.has_leaver for form in forms)
 
+    @_without_collecting()
     def examine(self, live: Iterable[Report] = ()) -> Case:
         case, reports = self.case, list(self._moments.values())
         if all(report.is_json for report in reports):

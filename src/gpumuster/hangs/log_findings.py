@@ -217,7 +217,8 @@ class _Failures:
             self._case.suspect([ended.process], f"task {ended.task} ran there, and {reason}")
         elif ended.status in CRASHES:
             self._case.findings.append(Finding(Weight.LOST, "dead", {ended.process: reason}))
-        elif self._is_complete:
+        # Peers that lost it, and none that timed out: it went first, and its traceback would have been here.
+        elif self._is_complete or (ended.status > 0 and self._victims and not self._case.timed_out):
             verdict: Verdict = "dead" if ended.status < 0 else "exception"
             self._case.findings.append(Finding(Weight.EXIT, verdict, {ended.process: reason}))
         else:

@@ -126,8 +126,10 @@ def _find_errors(case: Case, report: Report, names: _Names) -> None:
             unnamed[code] = max(unnamed[code], group.size - len(named))
         is_widespread |= 2 * communicator.errors.get(TIMEOUT, Group()).size > communicator.size
     timeouts, remote = holders.pop(TIMEOUT, None), holders.pop(REMOTE_ERROR, None)
+    has_lost = any(each.missing.size for each in report.communicators)
     for code, blamed in holders.items():
-        weight = Weight.OWN_FAULT if code in NAMES and code != SYSTEM_ERROR else Weight.SYSTEM_ERROR
+        may_follow = has_lost and (code == SYSTEM_ERROR or code not in NAMES)
+        weight = Weight.SYSTEM_ERROR if may_follow else Weight.OWN_FAULT
         case.findings.append(Finding(weight, "errors", blamed, unnamed[code]))
     case.victims.update(timeouts or (), remote or ())
     case.timed_out.update(timeouts or ())

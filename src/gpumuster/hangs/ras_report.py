@@ -1,6 +1,7 @@
 """One answer of NCCL's RAS server, whichever form it came in."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpumuster.hangs.processes import Process
 
@@ -32,8 +33,7 @@ class Group:
         return self.size - len(self.ranks)
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A line of the text's table, which stands for like communicators."""
 
     number: int

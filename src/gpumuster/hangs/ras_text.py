@@ -45,11 +45,12 @@ def split_reports(text: str) -> list[str]:
 
 def read_report(text: str) -> Report:
     """Raises Unreadable if it is not whole: a cascade with its first block lost would point at a victim."""
+    text = re.sub(r"(?<![ \t])[ \t]*(\r\n?|\n)", "\n", text)
     head, _, details = text.partition("\nErrors\n")
     version, (summary, _, table) = START.match(head), head.partition("\nCommunicators...")
     if version is None or "\nWarnings\n" not in details:
         raise Unreadable(CUT_OFF)
-    rows = {int(row[0]): Row(*map(int, row[:6]), row[6]) for row in _ROW.findall(table)}  # type: ignore[call-arg,arg-type]
+    rows = {row.number: row for row in (Row._make([*map(int, cells[:6]), cells[6]]) for cells in _ROW.findall(table))}
     totals = _TOTALS.findall(summary)
     report = Report(version[1], [], gpus=int(totals[-1]) if totals else 0)
     real = {number: row for number, row in rows.items() if row.size > 0 and row.nodes}
@@ -66,14 +67,16 @@ def read_report(text: str) -> Report:
             _Block(communicator).read(lines)
             mismatches += heading[4] == "MISMATCH"
     report.communicators = list(found.values())
+    announced = sum(row.communicators for row in rows.values() if "MISMATCH" in row.errors)
     if len(real) < len(rows) or any(map(_is_impossible, report.communicators)):
         _salvage(report)
-    elif mismatches < sum(row.communicators for row in rows.values() if "MISMATCH" in row.errors) or not all(
-        _adds_up(each, real[int(number)]) for (number, _), each in found.items()
-    ):
+    elif mismatches < announced or not all(_adds_up(each, real[int(row)]) for (row, _), each in found.items()):
         raise Unreadable(CUT_OFF)
-    elif not text.endswith("\n") and _WHERE.search(text.rpartition("\n")[2]):
-        raise Unreadable(CUT_OFF)  # perhaps in the middle of an address
+    elif not text.endswith("\n") and (last := _WHERE.search(text.rpartition("\n")[2])):
+        # Cut short, an address would put its process on a node of its own, where it seems to wait for nobody.
+        if any(each.host != last[4] and str(each.host).startswith(last[4]) for each in report.processes):
+            raise Unreadable(CUT_OFF)
+        report.defects.append(f"The report ends without a newline, so its last address, {last[4]}, may be cut short.")
     is_needed = report.is_garbled or any(each.missing.size for each in report.communicators)
     report.has_leaver = bool(report.silent or report.dead or report.unnamed_dead) and not is_needed
     for row in real.values():
