@@ -8,7 +8,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A dead raylet refuses connections at once, so the timeout can stay long enough for a loaded machine.
 QUICK_DEATHS = {
-    "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "200",
     "RAY_health_check_failure_threshold": "3",
     "RAY_health_check_timeout_ms": "30000",
