@@ -7,9 +7,8 @@ actor in each bundle that tells its GPU; its cost here is starting 32 processes 
 nodes of a real cluster do in parallel.
 
 Fractions: seeded sequences of single requests on 3 nodes of 4 GPUs, each sequence from idle until the cluster is
-nearly full. Plain Ray gets each as a one-bundle placement group, which it schedules as it does an actor but without
-starting a process, and gpumuster as a role of one rank. A request counts only if some GPU has room for it, by what
-Ray has told tasks in the bundles so far. One that is not placed in 3 s, three of Ray's retries, is left waiting.
+nearly full. Plain Ray gets each as an actor, and gpumuster as a role of one rank. A request counts only if some GPU
+has room for it, by what Ray has told those before it. One that holds no GPU after 3 s is left waiting.
 """
 
 import argparse
@@ -98,20 +97,28 @@ def speed(rounds):
     return f"32 whole GPUs on 4 idle nodes, median of {rounds}", figure, peer, f"at most {TARGET} x", ratio <= TARGET
 
 
+def free_gpu():
+    return ray.available_resources().get("GPU", 0)
+
+
 def ask_ray(share):
-    group = ray.util.placement_group([{"GPU": share}])
-    if group.wait(PATIENCE):
-        return group, lambda: ray.util.remove_placement_group(group)
-    ray.util.remove_placement_group(group)
-    return None
+    before, give_up = free_gpu(), time.monotonic() + PATIENCE
+    actor = Probe.options(num_gpus=share).remote()
+    told = actor.where.remote()
+    # An actor takes its GPU before its process starts, so a slow start is not taken for a stall.
+    while not ray.wait([told], timeout=0.1)[0]:
+        if time.monotonic() > give_up and free_gpu() > before - share / 2:
+            ray.kill(actor)
+            return None
+    return ray.get(told), lambda: ray.kill(actor)
 
 
 def ask_gpumuster(share):
     try:
-        placement = gm.place(gm.Role(ranks=1, gpu=share, cpu=0), timeout=PATIENCE)
+        placement = gm.place(gm.Role(ranks=1, gpu=share), timeout=PATIENCE)
     except gm.PlacementError:
         return None
-    return placement["main"][0].placement_group, placement.release
+    return ray.get(tell.options(**inside(placement["main"][0].placement_group)).remote()), placement.release
 
 
 def left_waiting(ask, sequences):
@@ -127,7 +134,7 @@ def left_waiting(ask, sequences):
             fitting += 1
             if held := ask(percent / 100):
                 releases.append(held[1])
-                free[ray.get(tell.options(**inside(held[0])).remote())] -= percent
+                free[held[0]] -= percent
             else:
                 waiting += 1
         for release in releases:
@@ -145,7 +152,7 @@ def fractions(sequences):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=40, help="of the speed measure")
-    parser.add_argument("--sequences", type=int, default=6, help="of fractional requests")
+    parser.add_argument("--sequences", type=int, default=5, help="of fractional requests")
     arguments = parser.parse_args()
     rows = [speed(arguments.rounds), fractions(arguments.sequences)]
     print("| Measure | gpumuster | Peer | Target |\n|---|---|---|---|")

@@ -335,6 +335,7 @@ class Ray:
             *((private, name, getattr(self, name)) for name in calls),
             (private, "groups", self.listed_groups),
             (private, "group_handle", self._ever.get),
+            (private, "live_job_ids", lambda: set(self.live_jobs())),
             (private, "actors", list),
             (hardware.Hardware, "unread", lambda *_: set()),  # labels tell all there is to know
             (requests, "running_tasks", lambda _: []),
