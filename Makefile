@@ -1,19 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint stress bench
 
 demo: .venv
 	$(BIN)/python examples/demo.py
 
+# Each process has a Ray cluster of its own, and a file's tests share their fixtures.
 test: .venv
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+stress: .venv
+	$(BIN)/python -m tests.stress
+
+bench: .venv
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/placing.py
+	$(BIN)/python benchmarks/hangs.py
+	$(BIN)/python benchmarks/packing.py --seeds 10
+	$(BIN)/python benchmarks/gangs.py
 
 # Dated back while installing, so that an install which fails is tried again.
 .venv: pyproject.toml

@@ -140,6 +140,18 @@ def test_the_line_of_code_for_a_stuck_group_gets_it_placed(shares, selector, cod
     assert (made[0] if made else live.group(scope["bundles"], selector=selector)).wait(30)
 
 
+def test_a_group_that_a_raylet_refuses_is_not_taken_to_block_itself():
+    live.ready_group([{"GPU": 0.6}] * 2, "mate", name="halves")
+    live.group([{"GPU": 0.7}], "mate", name="refused")
+    (entry,) = pending("refused")
+    assert entry.verdict == "busy"
+    assert fix_of(entry, "release").holders == ("halves",)
+    assert {name for cause in entry.causes for name in cause.holders} == {"halves"}
+    (mate,) = [node for node in gm.snapshot().nodes if node.name == "mate"]
+    # Newer versions of Ray go on counting it, which keeps other groups off the node.
+    assert {use.by for use in mate.used} in ({"halves"}, {"halves", "refused (pending)"})
+
+
 def test_cpus_and_memory_eaten_while_gpus_idle(tmp_path):
     @ray.remote
     def tokenize():

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gpumuster.model.amounts import GPU, WHOLE, to_units
 from gpumuster.model.cluster import Node, Use
@@ -30,6 +30,9 @@ class Census:
     available: Mapping[str, Mapping[str, int]]
     groups: Sequence[tuple[private.Group, notes.Note | None]]
     workers: Sequence[private.Worker]
+    # By node id. When a raylet refuses a group that fits by its sums, Ray goes on counting the bundles as taken. That
+    # keeps other groups out, but no actor or task.
+    debits: Mapping[str, tuple[private.Group, Claim]] = field(default_factory=dict)
 
 
 def group_holder(group: private.Group, note: notes.Note | None = None) -> str:
@@ -108,7 +111,29 @@ class Holders:
         if not unclear:
             return claims
         self.census = replace(self.census, workers=[*self.census.workers, *self._tasks(ray_nodes, unclear)])
-        return self._tally(ray_nodes)
+        claims = self._tally(ray_nodes)
+        self.census = replace(self.census, debits=self._debits(ray_nodes, _unclaimed(ray_nodes, available, claims)))
+        for node_id, (_, claim) in self.census.debits.items():
+            claims[node_id].append(claim)
+        return claims
+
+    def _debits(
+        self, ray_nodes: Mapping[str, RayNode], node_ids: Iterable[str]
+    ) -> dict[str, tuple[private.Group, Claim]]:
+        pending = [
+            (group, min(shares))
+            for group, _ in self.census.groups
+            if not group.is_ready and not group.name.startswith(notes.GROUP_PREFIX)
+            if (shares := [bundle.resources[GPU] for bundle in group.bundles if bundle.resources.get(GPU)])
+        ]
+        raylets = {node_id: _raylet_address(ray_nodes[node_id]) for node_id in node_ids if pending}
+        debits = {}
+        for node_id, free in private.really_available(raylets, _RAYLET_SECONDS).items() if raylets else ():
+            counted = self.census.available[node_id]
+            gap = {name: units - counted.get(name, 0) for name, units in free.items() if units > counted.get(name, 0)}
+            if group := next((group for group, least in pending if least <= gap.get(GPU, 0)), None):
+                debits[node_id] = group, Claim(f"{group_holder(group)} (pending)", {}, gap[GPU], gap)
+        return debits
 
     def _tasks(self, ray_nodes: Mapping[str, RayNode], node_ids: set[str]) -> list[private.Worker]:
         raylets = {node_id: _raylet_address(ray_nodes[node_id]) for node_id in node_ids - self.silent}

@@ -35,6 +35,8 @@ class Roster:
             )
             for group, note in census.groups
         }
+        for group, claim in census.debits.values():
+            self.holders[fit_for_a_name(claim.by)] = Holder("placement group", group.job_id)
         for worker in census.workers:
             if live := view.by_id.get(worker.node_id):
                 holder = Holder(worker.what, worker.job_id, worker.pid, live.node.name)

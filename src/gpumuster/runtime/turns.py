@@ -6,14 +6,12 @@ import os
 import time
 from dataclasses import replace
 
-import attrs
-
 from gpumuster.model import values
 from gpumuster.model.amounts import WHOLE
-from gpumuster.model.cluster import Cluster, altered
+from gpumuster.model.cluster import Cluster
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.planning.claims import Claim, Growth, Planner, growth
+from gpumuster.planning.claims import Claim, Growth, Planner, growth, without_holders
 from gpumuster.runtime import tickets
 from gpumuster.runtime.observe import Observer
 from gpumuster.runtime.shadow import Shadow
@@ -97,11 +95,7 @@ class Turn:
         if not can_grow and not self._observer.has_topology_file:
             self._shadow.ask_for(None, view)
             return None
-        nodes = [
-            altered(node, used=tuple(use for use in node.used if use.by != self._shadow.keeper))
-            for node in cluster.nodes
-        ]
-        left = after_turns(attrs.evolve(cluster, nodes=nodes), ahead)
+        left = after_turns(without_holders(cluster, [self._shadow.keeper]), ahead)
         wanted = growth(self._gang, left) if can_grow else None
         if wanted and has_grown and self._is_useless(wanted, view):
             self._give_up_on_growth(_USELESS_SECONDS)

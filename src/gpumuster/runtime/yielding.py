@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import attrs
-
 from gpumuster.model import hostlists, words
 from gpumuster.model.amounts import to_units
-from gpumuster.model.cluster import Cluster, altered
+from gpumuster.model.cluster import Cluster
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Cause, Fix, Plan
-from gpumuster.planning.claims import Claim, Planner, claim_of, least_release, with_claim
+from gpumuster.planning.claims import Claim, Planner, claim_of, least_release, with_claim, without_holders
 from gpumuster.runtime.notes import GROUP_PREFIX
 from gpumuster.runtime.tickets import Ticket
 
@@ -88,11 +86,7 @@ class Behind:
 
         turns = set(map(turn_name, self.ahead))
         if release := least_release(gang, after_turns(cluster, self.ahead), spared=turns):
-            nodes = [
-                altered(node, used=tuple(use for use in node.used if use.by not in release.holders))
-                for node in cluster.nodes
-            ]
-            yield from [release] * fits(attrs.evolve(cluster, nodes=nodes), self.ahead)
+            yield from [release] * fits(without_holders(cluster, release.holders), self.ahead)
         for priority in sorted({ticket.gang.priority + 1 for ticket in self.ahead}):
             if fits(cluster, [ticket for ticket in self.ahead if ticket.gang.priority >= priority]):
                 yield Fix(

@@ -7,19 +7,38 @@ import attrs
 from gpumuster.model.cluster import Cluster, Node
 from gpumuster.model.errors import InputError
 from gpumuster.model.plan import Cause, Plan
-from gpumuster.planning.claims import least_release
+from gpumuster.planning.claims import least_release, without_holders
 from gpumuster.planning.fixes import plan
+from gpumuster.runtime.holders import Census
 from gpumuster.runtime.pending import stuck
 from gpumuster.runtime.pending.demand import Demand
 from gpumuster.runtime.pending.wording import in_rays_terms
 from gpumuster.runtime.private import NODE_ID_LABEL, Group
 from gpumuster.runtime.scaling import with_limits
+from gpumuster.runtime.topology import fit_for_a_name
 
 
 def demand_of(group: Group) -> Demand:
     """Of a group that has lost a node, only the lost bundles wait."""
     unplaced = tuple(bundle for bundle in group.bundles if bundle.node_id is None)
     return Demand(unplaced or group.bundles, group.strategy, group.packed_by)
+
+
+def without_debits(cluster: Cluster, census: Census, of: Group | None = None) -> Cluster:
+    """Return the cluster without what pending groups, or this one, only seem to hold."""
+    names = {fit_for_a_name(claim.by) for group, claim in census.debits.values() if of is None or group.id == of.id}
+    return without_holders(cluster, names) if names else cluster
+
+
+def explain_group(
+    group: Group, cluster: Cluster, census: Census, *, is_refused: bool, spared: Collection[str] = ()
+) -> Plan:
+    # Whose debit is whose is a guess, so others' are blamed only if nothing else is in the way.
+    for seen in (without_debits(cluster, census), without_debits(cluster, census, group)):
+        planned = explain(demand_of(group), seen, is_refused=is_refused, spared=spared)
+        if planned.verdict != "fits" or not census.debits:
+            break
+    return planned
 
 
 def explain(

@@ -12,7 +12,7 @@ from gpumuster.model.plan import Plan
 from gpumuster.runtime import private
 from gpumuster.runtime.connect import ensure_connected
 from gpumuster.runtime.observe import Observer
-from gpumuster.runtime.pending.explain import demand_of, explain
+from gpumuster.runtime.pending.explain import demand_of, explain_group, without_debits
 from gpumuster.runtime.roster import Roster
 from gpumuster.runtime.topology import fit_for_a_name
 from gpumuster.runtime.waiting import Wait
@@ -73,9 +73,9 @@ def _becomes_ready(pg: PlacementGroup, seconds: float) -> bool:
 def _explain(group: private.Group, observer: Observer) -> tuple[Gang | None, Cluster, Plan]:
     while True:
         view = observer.survey()
-        cluster, demand = observer.cluster(view), demand_of(group)
-        planned = explain(demand, cluster, is_refused=group.id in observer.scaling.refused_groups)
+        cluster, census = observer.cluster(view), observer.holders.census
+        planned = explain_group(group, cluster, census, is_refused=group.id in observer.scaling.refused_groups)
         if not observer.learn_bundles(planned, view):
             break
-    gang = None if planned.verdict == "unknown" else demand.as_gang(cluster)
-    return gang, cluster, Roster(observer.holders.census, view).introduce(planned)
+    gang = None if planned.verdict == "unknown" else demand_of(group).as_gang(cluster)
+    return gang, without_debits(cluster, census), Roster(census, view).introduce(planned)

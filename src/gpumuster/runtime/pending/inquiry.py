@@ -16,7 +16,7 @@ from gpumuster.runtime.holders import group_holder
 from gpumuster.runtime.observe import Observer
 from gpumuster.runtime.pending import inside, stuck
 from gpumuster.runtime.pending.demand import Demand
-from gpumuster.runtime.pending.explain import demand_of, explain
+from gpumuster.runtime.pending.explain import explain, explain_group, without_debits
 from gpumuster.runtime.pending.starting import starting
 from gpumuster.runtime.private import Group, GroupBundle
 from gpumuster.runtime.private.requests import Pairs, Request
@@ -41,7 +41,7 @@ class Inquiry:
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self.observer.cluster(self.view)
+        return without_debits(self.observer.cluster(self.view), self.observer.holders.census)
 
     @cached_property
     def roster(self) -> Roster:
@@ -49,7 +49,8 @@ class Inquiry:
 
     def group(self, group: Group, spared: Collection[str] = ()) -> Plan:
         is_refused = group.id in self.observer.scaling.refused_groups
-        planned = explain(demand_of(group), self.cluster, is_refused=is_refused, spared=spared)
+        cluster, census = self.observer.cluster(self.view), self.observer.holders.census
+        planned = explain_group(group, cluster, census, is_refused=is_refused, spared=spared)
         return _HAS_ROOM if planned.verdict == "fits" else planned
 
     def request(self, request: Request, count: int, spared: Collection[str] = ()) -> Plan:
@@ -101,7 +102,8 @@ class Inquiry:
     def _on_nodes(self, request: Request, count: int, spared: Collection[str]) -> Plan:
         one, queued = self.demand(request, 1), self.queues.get(request.resources, {})
         ids = [request.queued_on] if request.queued_on else list(queued)
-        nodes = [self.view.by_id[node_id].node for node_id in ids if node_id in self.view.by_id]
+        names = {self.view.by_id[node_id].node.name for node_id in ids if node_id in self.view.by_id}
+        nodes = [node for node in self.cluster.nodes if node.name in names]
         feasible = self._feasible(one)
         has_room = [node for node in feasible if stuck.by_sums(one, node)]
         if self.knows_queues and request.stage == "placing" and request.resources and feasible:

@@ -136,29 +136,41 @@ def tasks(raylets: Mapping[str, str], seconds: float) -> list[Worker]:
 @optional("the GPUs of tasks are guessed, and verified after reserving", lambda *_: {})
 def tasks_by_node(raylets: Mapping[str, str], seconds: float) -> dict[str, list[Worker]]:
     """Return the running tasks of these nodes, given as id to address. One that does not answer is left out."""
-    import grpc
-    from ray._private.grpc_utils import init_grpc_channel
-    from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
+    request = messages("node_manager").GetNodeStatsRequest(include_memory_info=False)
+    return {
+        node_id: [
+            _task(node_id, worker)
+            for worker in reply.core_workers_stats
+            if worker.used_resources and not node_id_of(worker.actor_id)
+        ]
+        for node_id, reply in _ask(raylets, "GetNodeStats", request, seconds).items()
+    }
 
-    channels = {node_id: init_grpc_channel(address) for node_id, address in raylets.items()}
-    request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)
-    found = {}
-    try:
-        calls = {
-            node_id: node_manager_pb2_grpc.NodeManagerServiceStub(channel).GetNodeStats.future(request, timeout=seconds)
-            for node_id, channel in channels.items()
-        }
+
+@optional("a pending group may seem to hold what it only tries for", lambda *_: {})
+def really_available(raylets: Mapping[str, str], seconds: float) -> dict[str, dict[str, int]]:
+    """Return what these raylets themselves have free."""
+    replies = _ask(raylets, "GetResourceLoad", messages("node_manager").GetResourceLoadRequest(), seconds)
+    return {
+        node_id: {name: to_units(amount) for name, amount in reply.resources.resources_available.items()}
+        for node_id, reply in replies.items()
+    }
+
+
+def _ask(raylets: Mapping[str, str], method: str, request: Any, seconds: float) -> dict[str, Any]:
+    """Ask all at once, and return the replies that come in time."""
+    import grpc
+
+    stub = inner("core.generated.node_manager_pb2_grpc").NodeManagerServiceStub
+    calls, replies = {}, {}
+    with contextlib.ExitStack() as channels:
+        for node_id, address in raylets.items():
+            channel = channels.enter_context(inner("_private.grpc_utils").init_grpc_channel(address))
+            calls[node_id] = getattr(stub(channel), method).future(request, timeout=seconds)
         for node_id, call in calls.items():
-            try:
-                workers = call.result().core_workers_stats
-            except grpc.RpcError:
-                continue
-            busy = (worker for worker in workers if worker.used_resources and not worker.actor_id.strip(b"\xff"))
-            found[node_id] = [_task(node_id, worker) for worker in busy]
-    finally:
-        for channel in channels.values():
-            channel.close()
-    return found
+            with contextlib.suppress(grpc.RpcError):
+                replies[node_id] = call.result()
+    return replies
 
 
 def _task(node_id: str, worker: Any) -> Worker:
