@@ -1,7 +1,11 @@
+import json
+import random
+
 import pytest
 
 import gpumuster as gm
 from gpumuster.model import hostlists
+from tests.planning.cases import random_cluster
 
 
 @pytest.mark.parametrize(
@@ -81,3 +85,11 @@ def test_a_broken_host_list_is_not_taken_for_a_name(hostlist):
 def test_names_are_abridged():
     assert hostlists.abridge(["n08", "n09", "n10", "head", "n7"]) == "n[08-10], head, n7"
     assert hostlists.abridge([f"n{number}" for number in range(0, 20, 2)], most=2) == "n0, n2 and 8 more nodes"
+
+
+def test_a_cluster_reads_back_from_its_own_document():
+    for seed in range(200):
+        cluster = gm.Cluster(**random_cluster(random.Random(seed)))
+        assert gm.Cluster(**json.loads(json.dumps(cluster.to_dict()))) == cluster, seed
+    odd = gm.Cluster(nodes=[{"name": "n", "gpus": 2, "devices": [], "cpu": 0, "memory": 0, "topo_rank": 0}])
+    assert gm.Cluster(**odd.to_dict()) == odd

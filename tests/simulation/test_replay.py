@@ -36,12 +36,7 @@ def planned(nodes, ask):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_simulator_places_each_pod_where_the_planner_does(seed):
     for nodes, ask, placed in steps(seed, "muster"):
-        ((node, gpus),) = planned(nodes, ask) or [(None, ())]
-        if (node, gpus) != (placed.node, placed.gpus):
-            # The two nodes must cost the same, so that the simulator takes whichever is first in line.
-            for first in ((node, gpus), (placed.node, placed.gpus)):
-                line = [{**entry, "topo_rank": int(entry["name"] != first[0])} for entry in nodes]
-                assert run(line, [pod("p", **ask)]).placements == [("p", *first)], placed.pod
+        assert planned(nodes, ask) == ([(placed.node, placed.gpus)] if placed.node else []), placed.pod
 
 
 @pytest.mark.parametrize("policy", ["fgd", "best-fit"])

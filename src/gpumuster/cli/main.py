@@ -9,13 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpumuster.cli import completion, run, schema
+from gpumuster.cli import run
 from gpumuster.cli.commands import COMMANDS
 from gpumuster.cli.terminal import Terminal, print_json
 from gpumuster.model import words
 from gpumuster.model.errors import ClusterError, DiscoveryError, InputError, MusterError, PlacementError
 
-_COMMANDS = {**COMMANDS, "schema": schema, "completion": completion}
 _BAD_INPUT = 2
 # Each error's code in JSON, and its exit status.
 _ERRORS: dict[type[MusterError], tuple[str, int]] = {
@@ -45,7 +44,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser.add_argument("--version", action=_Version, nargs=0, help="print gpumuster's version")
     choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     commands = {}
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         command = commands[name] = choices.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
@@ -76,7 +75,7 @@ def _dispatch(own: list[str], command: list[str]) -> int:
         flags = re.findall(r"--[a-z-]+", commands.get(arguments.subcommand, parser).format_help())
         raise InputError(f"unknown argument {unknown[0]!r}{words.did_you_mean(unknown[0], flags)}")
     arguments.command = command
-    status: int = _COMMANDS[arguments.subcommand].main(arguments)
+    status: int = COMMANDS[arguments.subcommand].main(arguments)
     return status
 
 

@@ -14,13 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     import yaml
 
-    from gpumuster.formats.writing import cluster_document
     from gpumuster.runtime.connect import connect
     from gpumuster.runtime.snapshot import snapshot
 
     topology = cluster_flags.topology(arguments)
     connect(arguments.address, quiet=True)
-    document = cluster_document(snapshot(topology=topology))
+    document = snapshot(topology=topology).to_dict()
     if arguments.json:
         print_json(document)
     else:

@@ -11,6 +11,7 @@ from gpumuster.model import hostlists, limits, links, values, words
 from gpumuster.model.amounts import CPU, MEMORY, WHOLE, resource_units, to_units
 from gpumuster.model.errors import InputError
 from gpumuster.model.levels import GPU_MODEL, IN_NODE, NODE, is_known
+from gpumuster.model.writing import plain
 
 Groups = tuple[tuple[int, ...], ...]
 N = TypeVar("N", bound="Node")
@@ -282,3 +283,20 @@ class Cluster:
         for level in sorted(listed - keys - {GPU_MODEL}):
             if hint := words.did_you_mean(level, keys - listed, cutoff=0.8):
                 raise InputError(f"no node has a value for {level!r}{hint}", "levels")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the document of a cluster file, with the nodes in the order of their names."""
+        nodes = sorted(self.nodes, key=lambda node: words.natural_key(node.name))
+        return {
+            "version": 1,
+            **({} if self.levels is None else {"levels": list(self.levels)}),
+            "nodes": list(map(_entry, nodes)),
+            **({"scalable": list(map(_entry, self.scalable))} if self.scalable else {}),
+        }
+
+
+def _entry(node: Node) -> dict[str, Any]:
+    entry = {"name": node.name, **plain(node), "devices": list(node.devices)}
+    if node.devices == tuple(range(node.gpus)):
+        del entry["devices"]
+    return entry

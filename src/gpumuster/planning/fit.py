@@ -235,9 +235,9 @@ class Fitter:
         self._left: dict[tuple[Fit, tuple[Seat, ...]], Stock] = {}
         self._pricer: Callable[[], Pricer] | None = None
 
-    def fits(self, batch: Batch, hosts: Iterable[Host], stocks: dict[Host, Stock] | None = None) -> dict[Host, Fit]:
-        """Return the hosts that can take a slot of the batch. `stocks` overrides what they have."""
-        job, known, stocks = batch.job, self._fits.setdefault(batch, {}), stocks or {}
+    def fits(self, batch: Batch, hosts: Iterable[Host]) -> dict[Host, Fit]:
+        """Return the hosts that can take a slot of the batch."""
+        job, known = batch.job, self._fits.setdefault(batch, {})
         if self._pricer is None:
             self._pricer = cache(lambda: Pricer(Mix.of(self._cluster, job)))
         for ask in batch.asks:
@@ -247,7 +247,7 @@ class Fitter:
             hosts = [host for host in hosts if host.unit(level)]
         fits = {}
         for host in hosts:
-            stock = stocks.get(host, host.stock)
+            stock = host.stock
             if (fit := known.get(stock)) is None:
                 fit = known[stock] = Fit(batch, stock, self._pricer)
             if fit.ceiling:

@@ -161,7 +161,7 @@ class Ranker:
             key=lambda child: (
                 -child.capacity,
                 self._cost_when_full(child, depth) if most > changes and child.capacity <= threshold else 0,
-                -child.number,
+                -child.number if changes else child.number,
             )
         )
         fixed, items, passed = [], [], 0

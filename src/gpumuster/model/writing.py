@@ -1,0 +1,15 @@
+"""Frozen values as the plain ones of a file."""
+
+from typing import Any
+
+import attrs
+
+
+def plain(value: Any) -> Any:
+    """Return mappings and lists, without the fields that are empty or as by default."""
+    if attrs.has(type(value)):
+        fields = ((field, getattr(value, field.name)) for field in attrs.fields(type(value)))
+        return {field.name: plain(own) for field, own in fields if own not in (field.default, {}, ())}
+    if isinstance(value, dict):
+        return {key: plain(own) for key, own in value.items()}
+    return list(map(plain, value)) if isinstance(value, tuple) else value
