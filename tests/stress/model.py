@@ -330,7 +330,11 @@ class Ray:
         }
         modules = [module for name, module in list(sys.modules.items()) if name.startswith("gpumuster.runtime.")]
         calls = ("available", "tasks_by_node", "live_jobs", "kv_put", "kv_get", "kv_delete", "kv_keys")
+        classes = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
+        cached = [each for kind in classes for each in vars(kind).values() if type(each) is functools.cached_property]
         changes = [
+            # Before Python 3.12 all instances share a lock, which drivers in processes of their own would not.
+            *((each, "lock", contextlib.nullcontext()) for each in cached if hasattr(each, "lock")),
             *((module, name, new) for module in modules for name, new in stand_ins.items() if hasattr(module, name)),
             *((private, name, getattr(self, name)) for name in calls),
             (private, "groups", self.listed_groups),
