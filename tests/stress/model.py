@@ -83,6 +83,10 @@ class Group:
         return Future(lambda: self.taken, lambda: self)
 
 
+def _not_modelled(name):
+    raise AssertionError(f"the runtime reaches for Ray's {name}, by a call that the model has yet to learn")
+
+
 def call(method):
     """Make the method a call that a driver sends to Ray. Its fate can strike before the effect or after it."""
 
@@ -239,7 +243,7 @@ class Ray:
                 "Alive": machine.looks_alive,
                 "Labels": labels(machine),
                 "Resources": {"GPU": 4, "CPU": 64, "memory": 2**30},
-                "NodeManagerAddress": machine.name,
+                "NodeManagerAddress": "127.0.0.1",
                 "NodeManagerHostname": machine.name,
                 "NodeManagerPort": 1,
             }
@@ -249,6 +253,11 @@ class Ray:
     @call
     def available(self):
         return {key: {**sums, "memory": 2**30 * ONE} for key, sums in self._sums.items()}
+
+    @call
+    def really_available(self, raylets, seconds):
+        up = [self.machines[key] for key in raylets if self.machines[key].is_up]
+        return {machine.id: {"GPU": sum(machine.free), "CPU": 64 * ONE, "memory": 2**30 * ONE} for machine in up}
 
     @call
     def listed_groups(self):
@@ -316,6 +325,8 @@ class Ray:
         """Everything in gpumuster.runtime stays as it is, but for its calls to Ray, the clock and chance."""
         context = SimpleNamespace(get_job_id=lambda: _current.job.id)
         stand_ins = {
+            "inner": _not_modelled,
+            "messages": _not_modelled,
             "time": self.clock,
             "secrets": SimpleNamespace(token_hex=lambda _: self._new_id()),
             "ray": SimpleNamespace(
@@ -329,7 +340,16 @@ class Ray:
             ),
         }
         modules = [module for name, module in list(sys.modules.items()) if name.startswith("gpumuster.runtime.")]
-        calls = ("available", "tasks_by_node", "live_jobs", "kv_put", "kv_get", "kv_delete", "kv_keys")
+        calls = (
+            "available",
+            "really_available",
+            "tasks_by_node",
+            "live_jobs",
+            "kv_put",
+            "kv_get",
+            "kv_delete",
+            "kv_keys",
+        )
         classes = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
         cached = [each for kind in classes for each in vars(kind).values() if type(each) is functools.cached_property]
         changes = [
