@@ -10,7 +10,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_the_public_api():
     live = {"place", "wait", "Placement", "Rank", "adopt", "why", "Pending", "snapshot"}
     offline = {"plan", "load_gang", "load_cluster", "Gang", "Role", "Cluster", "Node", "Plan", "Cause", "Fix"}
-    offline |= {"diagnose", "discover", "Discovery"}
+    offline |= {"diagnose", "Diagnosis", "discover", "Discovery"}
     errors = {"MusterError", "InputError", "ClusterError", "DiscoveryError", "PlacementError"}
     assert set(gm.__all__) == live | offline | errors
     assert all(getattr(gm, name).__doc__ for name in gm.__all__)

@@ -14,6 +14,7 @@ __all__ = [
     "Cause",
     "Cluster",
     "ClusterError",
+    "Diagnosis",
     "Discovery",
     "DiscoveryError",
     "Fix",
@@ -43,6 +44,7 @@ if _typing.TYPE_CHECKING:
     from gpumuster.discovery.probe import discover
     from gpumuster.discovery.report import Discovery
     from gpumuster.hangs.diagnose import diagnose
+    from gpumuster.hangs.diagnosis import Diagnosis
     from gpumuster.runtime.adopt import adopt
     from gpumuster.runtime.pending import wait
     from gpumuster.runtime.pending.why import Pending, why
@@ -58,6 +60,7 @@ else:
         "Pending": "runtime.pending.why",
         "snapshot": "runtime.snapshot",
         "adopt": "runtime.adopt",
+        "Diagnosis": "hangs.diagnosis",
         "diagnose": "hangs.diagnose",
         "Placement": "runtime.placement",
         "Rank": "runtime.placement",
