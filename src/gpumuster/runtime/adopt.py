@@ -15,7 +15,7 @@ from gpumuster.runtime import pending, private, probes, topology
 from gpumuster.runtime.allocator import Slots
 from gpumuster.runtime.environment import Rendezvous, standings
 from gpumuster.runtime.hardware import Hardware
-from gpumuster.runtime.holders import _raylet_address
+from gpumuster.runtime.holders import raylet_address
 from gpumuster.runtime.observe import Observer, Topology
 from gpumuster.runtime.placement import Rank, rank_at
 from gpumuster.runtime.view import View
@@ -126,9 +126,7 @@ def _is_unmoved(pg: PlacementGroup, bundles: Bundles) -> bool:
 
 
 def _in_use(node_ids: set[str]) -> Mapping[private.BundleId, frozenset[int]]:
-    raylets = {
-        node_id: _raylet_address(node) for node_id, node in topology.alive_nodes().items() if node_id in node_ids
-    }
+    raylets = {node_id: raylet_address(node) for node_id, node in topology.alive_nodes().items() if node_id in node_ids}
     found: dict[private.BundleId, frozenset[int]] = {}
     for worker in (*private.actors(), *private.tasks(raylets, _RAYLET_SECONDS)):
         for bundle, slots in worker.gpus_in_bundles.items():

@@ -84,7 +84,9 @@ class Hardware:
         if not self._recalled.issuperset(alive):
             for node_id in private.kv_keys(_NAMESPACE):
                 if node_id not in alive:
-                    private.kv_delete(node_id, _NAMESPACE)
+                    # It may have joined since the caller looked.
+                    if not any(node["NodeID"] == node_id and node["Alive"] for node in ray.nodes()):
+                        private.kv_delete(node_id, _NAMESPACE)
                 elif node_id not in self._recalled and (written := private.kv_get(node_id, _NAMESPACE)):
                     known = json.loads(written)
                     self.facts[node_id] = Facts(**{name: known[name] for name in asdict(Facts()) if name in known})

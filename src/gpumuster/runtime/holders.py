@@ -126,7 +126,7 @@ class Holders:
             if not group.is_ready and not group.name.startswith(notes.GROUP_PREFIX)
             if (shares := [bundle.resources[GPU] for bundle in group.bundles if bundle.resources.get(GPU)])
         ]
-        raylets = {node_id: _raylet_address(ray_nodes[node_id]) for node_id in node_ids if pending}
+        raylets = {node_id: raylet_address(ray_nodes[node_id]) for node_id in node_ids if pending}
         debits = {}
         for node_id, free in private.really_available(raylets, _RAYLET_SECONDS).items() if raylets else ():
             counted = self.census.available[node_id]
@@ -136,7 +136,7 @@ class Holders:
         return debits
 
     def _tasks(self, ray_nodes: Mapping[str, RayNode], node_ids: set[str]) -> list[private.Worker]:
-        raylets = {node_id: _raylet_address(ray_nodes[node_id]) for node_id in node_ids - self.silent}
+        raylets = {node_id: raylet_address(ray_nodes[node_id]) for node_id in node_ids - self.silent}
         answers = private.tasks_by_node(raylets, _RAYLET_SECONDS)
         self._silent_until.update(dict.fromkeys(raylets.keys() - answers.keys(), time.monotonic() + _SILENCE_SECONDS))
         tasks = {(task.node_id, task.pid): task for own in answers.values() for task in own}
@@ -198,7 +198,7 @@ def _with_unplaced(claims: Mapping[str, Sequence[Claim]]) -> set[str]:
     return {node_id for node_id, own in claims.items() if any(claim.unplaced for claim in own)}
 
 
-def _raylet_address(ray_node: RayNode) -> str:
+def raylet_address(ray_node: RayNode) -> str:
     host = ray_node["NodeManagerAddress"]
     return f"{f'[{host}]' if ':' in host else host}:{ray_node['NodeManagerPort']}"
 

@@ -34,7 +34,7 @@ def _gpu_probe() -> Any:
     return ray.remote(num_cpus=0, max_calls=0, max_retries=0)(private.gpu_probe())
 
 
-def _on_node(node_id: str) -> Any:
+def on_node(node_id: str) -> Any:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
@@ -46,7 +46,7 @@ def result_of(call: Any) -> Any:
         raise ClusterError(f"Ray could not set up the job's runtime_env: {error}") from None
 
 
-def _gather(calls: Mapping[K, Any], deadline: float, keep_waiting: Callable[[], bool] = lambda: True) -> dict[K, Any]:
+def gather(calls: Mapping[K, Any], deadline: float, keep_waiting: Callable[[], bool] = lambda: True) -> dict[K, Any]:
     """Return the answers that come in time. The other calls are cancelled."""
     pending = list(calls.values())
     try:
@@ -97,7 +97,7 @@ def bundle_slots(
                 )
             except (ValueError, RayError):
                 continue  # the group has just been removed
-        answers = _gather(calls, deadline, keep_waiting)
+        answers = gather(calls, deadline, keep_waiting)
         found.update({key: tuple(slots) for key, (slots, _) in answers.items()})
         if len(answers) < len(turn) and not keep_waiting():
             break
@@ -117,7 +117,7 @@ def _node_probe() -> Any:
 
 def inspect_node(node_id: str, nvml_source: str, seconds: float) -> Any:
     """Start a task that returns the raylet's CUDA_VISIBLE_DEVICES and the raw output of the node's GPU tools."""
-    return _node_probe().options(scheduling_strategy=_on_node(node_id)).remote(nvml_source, seconds)
+    return _node_probe().options(scheduling_strategy=on_node(node_id)).remote(nvml_source, seconds)
 
 
 @functools.cache
@@ -127,8 +127,8 @@ def _port_probe() -> Any:
 
 
 def free_port(node_id: str, taken: Collection[int]) -> int:
-    call = _port_probe().options(scheduling_strategy=_on_node(node_id)).remote(taken)
-    found: dict[str, int] = _gather({node_id: call}, time.monotonic() + _PORT_SECONDS)
+    call = _port_probe().options(scheduling_strategy=on_node(node_id)).remote(taken)
+    found: dict[str, int] = gather({node_id: call}, time.monotonic() + _PORT_SECONDS)
     if not found:
         raise ClusterError(f"node {node_id} gave no free port for MASTER_PORT; it may have died")
     return found[node_id]

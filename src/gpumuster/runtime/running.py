@@ -31,10 +31,10 @@ def diagnose_job(name: str, *, samples: int, interval: float, force: bool, topol
 
     def ask(function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]], seconds: float) -> dict[str, Any]:
         calls = {
-            node: task.options(scheduling_strategy=probes._on_node(nodes[node].id)).remote(function, *given)
+            node: task.options(scheduling_strategy=probes.on_node(nodes[node].id)).remote(function, *given)
             for node, given in arguments.items()
         }
-        return probes._gather(calls, time.monotonic() + seconds)
+        return probes.gather(calls, time.monotonic() + seconds)
 
     probes.ship_by_value(onlooker)
     found = ask(onlooker.find_ranks, {node: [groups[0].job_id] for node in nodes}, _STARTUP_SECONDS)

@@ -124,9 +124,8 @@ def _gangs() -> Iterator[Waiter]:
 def _groups(inquiry: Inquiry) -> Iterator[Waiter]:
     alike: dict[str, list[Group]] = {}
     for group, _ in inquiry.observer.holders.census.groups:
-        # A gang's own group is pending only for a moment or as its demand, unless it has lost a node.
-        is_a_gangs = group.name.startswith(notes.GROUP_PREFIX) and not any(each.node_id for each in group.bundles)
-        if not group.is_ready and not is_a_gangs:
+        # A gang's own group is pending for a moment, as its demand, or for good once it has lost a node.
+        if not group.is_ready and not group.name.startswith(notes.GROUP_PREFIX):
             alike.setdefault(
                 repr((group.name, group.job_id, group.strategy, group.packed_by, group.bundles)), []
             ).append(group)
