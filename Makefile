@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stress bench
+.PHONY: demo test test-slow lint stress bench
 
 demo: .venv
 	$(BIN)/python examples/demo.py
 
 # Each process has a Ray cluster of its own, and a file's tests share their fixtures.
 test: .venv
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: .venv
+	$(BIN)/pytest -m slow
 
 lint: .venv
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ def env(tmp_path):
     return {**plain, "HOME": str(tmp_path / "home")}
 
 
+@pytest.mark.slow
 def test_the_demo_refuses_one_job_and_runs_another(env):
     done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -29,6 +30,7 @@ def test_the_demo_refuses_one_job_and_runs_another(env):
     assert list(Path(env["HOME"]).iterdir()) == []
 
 
+@pytest.mark.slow
 def test_an_unmodified_torch_script_runs_across_two_nodes(env):
     if importlib.util.find_spec("torch") is None:
         pytest.skip("torch is not installed")

@@ -40,6 +40,7 @@ def read_until(stream, text):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_stuck_rank_of_a_real_job_is_named_with_its_stack_and_the_job_lives_on(env, tmp_path):  # noqa: F811
     command = f"run --ranks 3 --local two-nodes.yaml --hang-after 2s --log-dir {tmp_path}/logs -- python stuck.py"
     with subprocess.Popen([*MUSTER, *command.split()], cwd=EXAMPLES, env=env, text=True, stderr=subprocess.PIPE) as run:
@@ -83,6 +84,7 @@ exec sleep 600
 """
 
 
+@pytest.mark.slow
 def test_restarts_follow_a_hang_and_a_crash_and_keep_off_blamed_nodes_while_there_are_others(cluster):
     flags = f"--ranks 2 --ranks-per-node 1 --nodes rack[1-2],wide --address {cluster.address} --priority 3 --json"
     done = muster(
@@ -96,6 +98,7 @@ def test_restarts_follow_a_hang_and_a_crash_and_keep_off_blamed_nodes_while_ther
     assert f"cannot fit without {nodes[0]}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_running_job_can_be_asked_and_starts_again_elsewhere_when_a_node_dies(cluster):
     cluster.add_node(gm.Node(name="frail1", gpus=1))
     script = 'echo "$TORCHELASTIC_RESTART_COUNT on $MUSTER_NODE"; test $TORCHELASTIC_RESTART_COUNT = 1 || kill -STOP $$'

@@ -68,6 +68,7 @@ def deaths(cluster):
     assert [*private.kv_keys(), *private.kv_keys("gpumuster-ports")] == []
 
 
+@pytest.mark.slow
 def test_survivors_run_on_while_spares_and_new_nodes_take_the_lost_ranks():
     assert "survived" in mortal.run_apart("tests.runtime.test_repair")
 

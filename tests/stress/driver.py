@@ -101,7 +101,7 @@ def at_step(number, event):
 
     calls = [(ray.util, "placement_group"), (ray.util, "remove_placement_group"), (reserve, "_is_granted")]
     with contextlib.ExitStack() as patches:
-        for owner, name in [*calls, (notes, "publish"), (probes, "_gather")]:
+        for owner, name in [*calls, (notes, "publish"), (probes, "gather")]:
             patches.enter_context(mock.patch.object(owner, name, stepping(name, getattr(owner, name))))
         yield steps
 

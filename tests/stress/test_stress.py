@@ -25,6 +25,7 @@ def test_the_model_catches_a_loop_that_does_not_verify(monkeypatch):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_rivals_deaths_and_joins_on_real_ray():
     said = mortal.run_apart("tests.stress", "--only", "real", "--steps", "1", "--seconds", "0", "--drivers", "2")
     assert "| nodes killed | 1 |" in said and "| drivers killed | 1 |" in said
