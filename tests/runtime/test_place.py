@@ -162,6 +162,12 @@ def test_an_exception_releases_the_gpus_and_ends_the_actors():
     placement.release()
 
 
+def test_a_topology_file_does_not_stand_for_an_autoscaler():
+    stated = gm.Cluster(nodes=[{"name": "wide", "gpus": 4}], scalable=[{"name": "more", "gpus": 8, "count": 2}])
+    with pytest.raises(gm.PlacementError, match="cannot be placed: never"):
+        gm.place(gm.Role(ranks=13), topology=stated, fail_if_never=True, timeout=5)
+
+
 @pytest.fixture
 def rival(monkeypatch):
     """Runs real Ray work in the gap between each look at the cluster and the reservation that follows it."""

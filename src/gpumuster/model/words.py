@@ -67,11 +67,16 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans(numbers))
 
 
-def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str:
-    """Return a question to append to a sentence, or nothing if no known word is close."""
+def closest(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
     by_folded = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold()[:200], by_folded, n=1, cutoff=cutoff)
-    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+    return by_folded[close[0]] if close else None
+
+
+def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str:
+    """Return a question to append to a sentence, or nothing if no known word is close."""
+    meant = closest(word, known, cutoff=cutoff)
+    return "" if meant is None else f"; did you mean {meant!r}?"
 
 
 def printable(text: str) -> str:

@@ -44,7 +44,6 @@ class Observer:
         self.scaling = Scaling()
         self.has_topology_file = cluster is not None
         self._hardware = Hardware()
-        self._stated_growth = cluster.scalable if cluster else ()
         self._scalable: tuple[Scalable, ...] | None = None
         self._as_ray_sees_it = as_ray_sees_it
         self._stated = {node.name: node for node in cluster.nodes} if cluster else None
@@ -64,10 +63,9 @@ class Observer:
             if self._last is None or self._last[0] != question:
                 names, cluster = {view.by_id[node_id].node.name for node_id in doubtful}, self.cluster(view)
                 planned = with_limits(_plan_around(names, gang, cluster, planner), cluster)
-                self._last = (
-                    question,
-                    Roster(self.holders.census, view).introduce(planned) if planned.fixes else planned,
-                )
+                if planned.fixes:
+                    planned = Roster(self.holders.census, view).introduce(planned)
+                self._last = question, planned
             planned = self._last[1]
             if not (
                 self._learn_hardware(gang, planned, view)
@@ -83,7 +81,7 @@ class Observer:
 
     def learn_growth(self, view: View) -> bool:
         """Ask what the autoscaler may add, now and at each later look. Return whether there is anything."""
-        self._scalable = self.scaling.entries(view.nodes) or self._stated_growth
+        self._scalable = self.scaling.entries(view.nodes)
         return bool(self._scalable)
 
     def survey(self) -> View:

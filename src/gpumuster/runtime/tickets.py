@@ -7,7 +7,7 @@ import json
 import secrets
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import attrs
@@ -36,7 +36,7 @@ class Ticket:
     lasting: frozenset[str] = frozenset()
     waits_for_plain_work: bool = True
     # Set where others could not work it out: they lack its topology file, or it waits for new nodes.
-    claim: Claim | None = field(default=None)
+    claim: Claim | None = None
 
     @classmethod
     def new(cls, gang: Gang, since: float) -> Ticket:

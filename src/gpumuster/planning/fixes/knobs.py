@@ -1,13 +1,13 @@
 """What can be given up in a job: for each field, the values from the nearest to the loosest."""
 
-import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import lcm
 from typing import Any
 
 import attrs
 
+from gpumuster.model import words
 from gpumuster.model.amounts import WHOLE, from_units, to_units
 from gpumuster.model.cluster import Cluster
 from gpumuster.model.gang import Gang, Role
@@ -88,19 +88,13 @@ def _choice(name: str, role: Role, cluster: Cluster) -> Iterator[Knob]:
         yield _label(name, key, choices, cluster)
 
 
-def _closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_folded = {name.casefold(): name for name in known}
-    close = difflib.get_close_matches(word.casefold()[:200], by_folded, n=1, cutoff=cutoff)
-    return by_folded[close[0]] if close else None
-
-
 def _label(name: str, key: str, choices: Sequence[str], cluster: Cluster) -> Knob:
     """A slip of the keyboard is mended before the label is given up."""
     values = {node.labels[key] for node in cluster.nodes if key in node.labels}
     changes: list[Fields] = []
-    if not values and (meant := _closest(key, {key for node in cluster.nodes for key in node.labels})):
+    if not values and (meant := words.closest(key, {key for node in cluster.nodes for key in node.labels})):
         changes.append({key: None, meant: list(choices)})
-    elif values.isdisjoint(choices) and (meant := _closest(choices[0], values)):
+    elif values.isdisjoint(choices) and (meant := words.closest(choices[0], values)):
         changes.append({key: meant})
     changes.append({key: None})
     return Knob(name, "labels", "label", len(changes), lambda step: {"labels": changes[step - 1]}, False, key)
@@ -126,7 +120,7 @@ def _resource(name: str, resource: str, amount: float, known: set[str]) -> Knob:
             return {"resources": {resource: from_units(units - step) or None}}
 
         return Knob(name, "resources", "resource", units, less, key=resource)
-    meant = _closest(resource, known, cutoff=0.5)
+    meant = words.closest(resource, known, cutoff=0.5)
     changes: list[Fields] = [*([{resource: None, meant: amount}] if meant else []), {resource: None}]
     return Knob(
         name, "resources", "resource", len(changes), lambda step: {"resources": changes[step - 1]}, False, resource

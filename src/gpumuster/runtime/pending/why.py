@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -25,6 +25,8 @@ from gpumuster.runtime.private.requests import Request
 
 logger = logging.getLogger("gpumuster")
 
+# Causes that hold whichever GPUs idle bundles have, so that none needs a probe.
+_WHEREVER_BUNDLES_LIE = {"gpu_count", "bundle_full"}
 _UNNAMED = "unnamed"
 
 Kind = Literal["actor", "task", "placement_group", "gang"]
@@ -81,16 +83,18 @@ def report(observer: Observer) -> Report:
     backlog = settled_backlog()
     found = _report(observer, backlog)
     doubtful = (entry for entry in found.pending if entry.kind != "gang" and entry.verdict in ("busy", "stuck"))
-    plans = [Plan(verdict=entry.verdict, causes=entry.causes) for entry in doubtful]
+    plans = [
+        Plan(verdict=entry.verdict, causes=entry.causes)
+        for entry in doubtful
+        if _WHEREVER_BUNDLES_LIE.isdisjoint(cause.code for cause in entry.causes)
+    ]
     has_learnt = [observer.learn_bundles(plan, found.inquiry.view) for plan in plans]
     return _report(observer, backlog) if any(has_learnt) else found
 
 
 def _report(observer: Observer, backlog: Backlog) -> Report:
-    inquiry, alike = (
-        Inquiry(observer, observer.survey(), backlog.queues, "queues" not in backlog.unlisted),
-        backlog.alike,
-    )
+    inquiry = Inquiry(observer, observer.survey(), backlog.queues, knows_queues="queues" not in backlog.unlisted)
+    alike = backlog.alike
     waiters = [*_gangs(), *_groups(inquiry), *_requests(inquiry, alike), *_untold_tasks(inquiry, alike)]
     plans = with_deadlocks([(waiter.job, waiter.explain) for waiter in waiters], inquiry)
     pending = [
@@ -126,9 +130,7 @@ def _groups(inquiry: Inquiry) -> Iterator[Waiter]:
     for group, _ in inquiry.observer.holders.census.groups:
         # A gang's own group is pending for a moment, as its demand, or for good once it has lost a node.
         if not group.is_ready and not group.name.startswith(notes.GROUP_PREFIX):
-            alike.setdefault(
-                repr((group.name, group.job_id, group.strategy, group.packed_by, group.bundles)), []
-            ).append(group)
+            alike.setdefault(repr(replace(group, id="")), []).append(group)
     for group, *others in alike.values():
         name = group_holder(group).removeprefix("placement group " * (not group.name))
         yield Waiter("placement_group", group.id, name, group.job_id, 1 + len(others), partial(inquiry.group, group))
