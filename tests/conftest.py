@@ -42,6 +42,7 @@ def shared_cluster(tmp_path_factory):
 @pytest.fixture
 def cluster(shared_cluster):
     """The shared cluster, which every test must leave with nothing reserved."""
+    from gpumuster.runtime import private
     from gpumuster.runtime.private import missing
     from tests import live
 
@@ -49,3 +50,6 @@ def cluster(shared_cluster):
     assert not missing.lost, "this version of Ray lacks a private API"
     live.end_leftovers()
     live.eventually(live.is_idle)
+    # A framework removes its groups itself, so their notes last as long as the job, which here is all the tests.
+    for key in private.kv_keys():
+        private.kv_delete(key)

@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import os
@@ -111,7 +112,10 @@ def test_holders_what_is_stranded_and_the_queue(cluster, tmp_path):
 
 def test_watch_refreshes_until_it_is_interrupted(cluster):
     command = [sys.executable, "-m", "gpumuster", "status", "--watch", "100ms", "--json", "--nodes", "wide"]
-    with subprocess.Popen([*command, "--address", cluster.address], stdout=subprocess.PIPE, text=True) as watching:
+    # A test run in the background has SIGINT ignored, and would pass that on.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command += ["--address", cluster.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heeding) as watching:
         try:
             assert json.loads(watching.stdout.readline())["holders"] == []
             live.ready_group([{"GPU": 4}], "wide", name="late")
