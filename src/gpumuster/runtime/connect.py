@@ -42,7 +42,9 @@ def connect(address: str | None, *, quiet: bool = False, runtime_env: dict[str, 
     except RuntimeEnvSetupError as error:
         raise ClusterError(f"Ray could not ship the working directory: {error}") from None
     except Exception as error:  # Ray raises all kinds here, from ValueError to its own
-        raise ClusterError(f"cannot join Ray at {address}: {error}") from error
+        # Older versions of Ray say no more than this of a wrong token.
+        hint = ". It answers, so the authentication token may be wrong." * ("Failed to connect" in str(error))
+        raise ClusterError(f"cannot join Ray at {address}: {error}{hint}") from error
 
 
 def _knock(address: str) -> None:
