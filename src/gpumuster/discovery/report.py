@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 from gpumuster.model.cluster import Groups
+from gpumuster.model.writing import listed
 
 
 @attrs.frozen(kw_only=True)
@@ -73,7 +74,7 @@ class Discovery:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `muster discover --json` prints."""
-        document = _listed(attrs.asdict(self))
+        document = listed(attrs.asdict(self))
         for entry, gpu in zip(document["gpus"], self.gpus, strict=True):
             entry["healthy"] = gpu.healthy
         return {"version": 1, **document}
@@ -95,10 +96,4 @@ def node_fields(found: Discovery) -> dict[str, Any]:
         "links": found.links if len(indices) > 1 else None,
         "unhealthy": [gpu.index for gpu in found.gpus if not gpu.healthy],
     }
-    return {"gpus": len(indices), **{name: _listed(value) for name, value in fields.items() if value}}
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
+    return {"gpus": len(indices), **{name: listed(value) for name, value in fields.items() if value}}

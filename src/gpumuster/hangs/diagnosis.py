@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import attrs
 
+from gpumuster.model.writing import listed
+
 Verdict = Literal[
     "healthy",
     "no_communicators",
@@ -71,10 +73,4 @@ class Diagnosis:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `muster hang --json` prints."""
-        return {"version": 1, **_listed(attrs.asdict(self))}
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    return list(map(_listed, value)) if isinstance(value, tuple | list) else value
+        return {"version": 1, **listed(attrs.asdict(self))}

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -300,3 +300,8 @@ def _entry(node: Node) -> dict[str, Any]:
     if node.devices == tuple(range(node.gpus)):
         del entry["devices"]
     return entry
+
+
+def without_holders(cluster: Cluster, holders: Collection[str]) -> Cluster:
+    nodes = [altered(node, used=tuple(use for use in node.used if use.by not in holders)) for node in cluster.nodes]
+    return attrs.evolve(cluster, nodes=nodes)

@@ -13,3 +13,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(own) for key, own in value.items()}
     return list(map(plain, value)) if isinstance(value, tuple) else value
+
+
+def listed(value: Any) -> Any:
+    """Return the value with lists for its tuples, as JSON has them."""
+    if isinstance(value, dict):
+        return {key: listed(item) for key, item in value.items()}
+    return list(map(listed, value)) if isinstance(value, list | tuple) else value

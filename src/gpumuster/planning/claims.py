@@ -28,11 +28,6 @@ def _plan(gang: Gang, cluster: Cluster) -> Plan:
     return spares.plan_with_spares(gang, cluster) if has_spares else planner.plan(gang, cluster)
 
 
-def without_holders(cluster: Cluster, holders: Collection[str]) -> Cluster:
-    nodes = [altered(node, used=tuple(use for use in node.used if use.by not in holders)) for node in cluster.nodes]
-    return attrs.evolve(cluster, nodes=nodes)
-
-
 def least_release(gang: Gang, cluster: Cluster, *, spared: Collection[str]) -> Fix | None:
     return release(Trial(gang, planner.site_of(gang, cluster)), spared)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import attrs
 
-from gpumuster.model.cluster import Cluster, Node, altered
+from gpumuster.model.cluster import Cluster, Node, altered, without_holders
 from gpumuster.model.gang import Gang, Role, as_gang
 from gpumuster.model.plan import Fix, Plan, PlannedRank
 from gpumuster.planning import fixes, planner, wording
@@ -94,11 +94,7 @@ def _fixes(gang: Gang, cluster: Cluster, refusal: Plan, bare: Plan) -> Iterator[
     if grown and (for_grown := fixes.plan(grown, cluster).fixes):
         for fix in for_grown:
             if fix.kind == "release":
-                left = [
-                    altered(node, used=tuple(use for use in node.used if use.by not in fix.holders))
-                    for node in cluster.nodes
-                ]
-                yield from [fix] * fits(gang, left)
+                yield from [fix] * fits(gang, without_holders(cluster, fix.holders).nodes)
             elif fix.kind == "add_nodes":
                 model = next(node for node in (*cluster.scalable, *cluster.nodes) if node.name == fix.like)
                 copies = [altered(model, name=f"\0{number}", used=(), unhealthy=()) for number in range(fix.count or 0)]

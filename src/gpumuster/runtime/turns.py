@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from gpumuster.model import values
 from gpumuster.model.amounts import WHOLE
-from gpumuster.model.cluster import Cluster
+from gpumuster.model.cluster import Cluster, without_holders
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Plan
-from gpumuster.planning.claims import Claim, Growth, Planner, growth, without_holders
+from gpumuster.planning.claims import Claim, Growth, Planner, growth
 from gpumuster.runtime import tickets
 from gpumuster.runtime.observe import Observer
 from gpumuster.runtime.shadow import Shadow

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from gpumuster.model import hostlists, words
 from gpumuster.model.amounts import to_units
-from gpumuster.model.cluster import Cluster
+from gpumuster.model.cluster import Cluster, without_holders
 from gpumuster.model.gang import Gang
 from gpumuster.model.plan import Cause, Fix, Plan
-from gpumuster.planning.claims import Claim, Planner, claim_of, least_release, with_claim, without_holders
+from gpumuster.planning.claims import Claim, Planner, claim_of, least_release, with_claim
 from gpumuster.runtime.notes import GROUP_PREFIX
 from gpumuster.runtime.tickets import Ticket
 

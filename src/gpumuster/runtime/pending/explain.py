@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from gpumuster.model.cluster import Cluster, Node
+from gpumuster.model.cluster import Cluster, Node, without_holders
 from gpumuster.model.errors import InputError
 from gpumuster.model.plan import Cause, Plan
-from gpumuster.planning.claims import least_release, without_holders
+from gpumuster.planning.claims import least_release
 from gpumuster.planning.fixes import plan
 from gpumuster.runtime.holders import Census
 from gpumuster.runtime.pending import stuck
